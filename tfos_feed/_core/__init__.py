@@ -1,0 +1,1 @@
+"""Decisions as pure code: no socket, thread, clock or Spark."""

@@ -1,0 +1,144 @@
+"""What the processes tell each other."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+Address = tuple[str, int] | str  # A host and a port, or the name of a Unix socket.
+Name = str | int  # A column: a field's name, or a position in a tuple.
+
+RUN_PROPERTY = "tfos_feed.run"  # The local property that tells a feed task which run it belongs to.
+BEAT = 0.25  # Seconds between two heartbeats.
+
+
+@dataclass(frozen=True)
+class Form:
+    """What a pass is asked for. Workers share a pass only if they ask for the same."""
+
+    purpose: Literal["train", "validation", "adapt"] = "train"
+    as_rows: bool = False  # Pickled rows for `next_batch`, rather than columns.
+    columns: tuple[Name, ...] | None = None
+    fill_null: Any = field(default=None, compare=False)
+    fill_text: str = "None"  # Stands for `fill_null` in comparisons, where a NaN would differ from itself.
+
+
+@dataclass(frozen=True)
+class Round:
+    """One `train` call."""
+
+    number: int
+    qname: str
+    num_epochs: int  # As given: 0 leaves it to the workers.
+    has_validation: bool = False
+    cache: bool = False
+    stream: bool = False
+
+    def epochs_wanted(self, as_rows: bool) -> int:
+        return 1 if self.stream else self.num_epochs or (10 if as_rows else 1)
+
+
+@dataclass(frozen=True)
+class Route:
+    """How a feeder reaches the cluster."""
+
+    key: bytes = field(repr=False)
+    coordinator: Address
+    nodes: tuple[Address, ...]  # By rank.
+    chunk_bytes: int
+    patience: float  # Seconds of silence after which a peer counts as gone.
+
+
+@dataclass
+class Tally:
+    """What one worker has been handed of one pass."""
+
+    batch_size: int = 0
+    steps: int = 0
+    rows: int = 0
+    dropped: int = 0
+    padded: int = 0
+    waited: float = 0.0
+    finished: bool = False
+
+
+@dataclass(frozen=True)
+class WorkerStatus:
+    progress: int = 0  # Grows with anything that counts as progress.
+    pass_id: int | None = None
+    tally: Tally = field(default_factory=Tally)
+    starving: bool = False
+    saving: bool = False
+    op_seconds: float = 0.0  # How long the main thread has been inside one TensorFlow call.
+    in_collective: bool = False
+    serving: bool = False  # Inside `tf.distribute.Server.join`, which never returns.
+
+
+@dataclass(frozen=True)
+class NodeStatus:
+    rows: int = 0
+    nbytes: int = 0
+    holding: bool = False  # A feeder is waiting for room here.
+
+
+@dataclass(frozen=True)
+class Offer:
+    """Where a launch task finds itself."""
+
+    host: str
+    executor: str
+    gpus: tuple[str, ...] | None = None  # What Spark gave the task; None if Spark does not schedule GPUs.
+    host_gpus: tuple[str, ...] = ()
+    cpus: int = 1
+
+
+@dataclass(frozen=True)
+class Role:
+    executor_id: int
+    job_name: str
+    task_index: int
+    rank: int | None  # None for the nodes that do not train.
+
+    @property
+    def name(self) -> str:
+        return f"{self.job_name}:{self.task_index}"
+
+
+@dataclass(frozen=True)
+class NodeSettings:
+    """What a launch task is told."""
+
+    key: bytes = field(repr=False)
+    coordinator: Address
+    patience: float
+    queues: tuple[str, ...]
+    queue_bytes: int
+    loopback: bool  # All of the cluster is on the driver's host.
+    shares_console: bool  # The executor's log is the driver's stderr.
+    hold_port: bool
+    tensorboard: bool
+    log_dir: str | None
+    ports: dict[str, str]  # The driver's port variables, for an executor that has none of its own.
+
+
+@dataclass(frozen=True)
+class Briefing:
+    """What a worker is told."""
+
+    role: Role
+    workers: int
+    cluster_spec: dict[str, list[str]]
+    default_fs: str
+    working_dir: str
+    attempt: int
+    fed: bool
+    queue_bytes: int
+    log_level: int
+    program: bytes = field(repr=False)
+
+
+@dataclass(frozen=True)
+class Order:
+    """A call that the coordinator makes on a node, or on every training node."""
+
+    name: str
+    args: tuple[Any, ...] = ()
+    rank: int | None = None

@@ -1,0 +1,71 @@
+"""Nests: tuples and dicts of leaves, in the shape of a row. A leaf's *path* is the keys that lead to it."""
+
+from collections import namedtuple
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import lru_cache
+from operator import itemgetter
+from typing import Any
+
+from tfos_feed._core.messages import Name
+
+Path = tuple[Name, ...]
+
+
+class Fields(dict[str, Any]):
+    """A named tuple on its way, since its class may not exist in the worker."""
+
+
+def leaves(nest: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
+    if isinstance(nest, dict | tuple):
+        for key, child in nest.items() if isinstance(nest, dict) else enumerate(nest):
+            yield from leaves(child, (*path, key))
+    else:
+        yield path, nest
+
+
+def transform(function: Callable[[Path, Any], Any], nest: Any, path: Path = ()) -> Any:
+    if isinstance(nest, dict):
+        return type(nest)({key: transform(function, child, (*path, key)) for key, child in nest.items()})
+    if isinstance(nest, tuple):
+        return tuple(transform(function, child, (*path, key)) for key, child in enumerate(nest))
+    return function(path, nest)
+
+
+def builder(positions: Any) -> Callable[[Sequence[Any]], Any]:
+    """From a nest of positions, a quick function that puts a flat list into that nest."""
+    if not isinstance(positions, dict | tuple):
+        return itemgetter(positions)
+    children = [builder(c) for c in (positions.values() if isinstance(positions, dict) else positions)]
+    if isinstance(positions, tuple):
+        return lambda flat: tuple([child(flat) for child in children])
+    keys = tuple(positions)
+    if isinstance(positions, Fields):
+        return lambda flat: _named_tuple(keys)(*[child(flat) for child in children])
+    pairs = list(zip(keys, children, strict=True))
+    return lambda flat: {key: child(flat) for key, child in pairs}
+
+
+@lru_cache
+def _named_tuple(fields: tuple[str, ...]) -> Any:
+    return namedtuple("Batch", fields, rename=True)
+
+
+def dotted(path: Path) -> str:
+    return ".".join(map(str, path))
+
+
+def label(path: Path) -> str:
+    return f"Column {(path[0] if len(path) == 1 else dotted(path))!r}" if path else "The rows' only column"
+
+
+def option_for(option: Any, path: Path) -> Any:
+    """A setting given as one value, or as a dict by column. A struct's field may be named as "a.b"."""
+    if not isinstance(option, Mapping):
+        return option
+    keys = [dotted(path[:length]) for length in range(len(path), 0, -1)] + list(path[:1])
+    return next((option[key] for key in keys if key in option), None)
+
+
+def how_to_set(argument: str, path: Path, value: str) -> str:
+    key = path[0] if len(path) == 1 else dotted(path)
+    return f"{argument}={{{key!r}: {value}}}" if path else f"{argument}={value}"

@@ -1,0 +1,102 @@
+"""What `train` returns."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from html import escape
+from typing import Any
+
+from tfos_feed._core.passes import Pass, Seat
+
+
+@dataclass(frozen=True)
+class EpochReport:
+    """One pass. `rows` are the input rows handed to the workers; `steps` is per worker."""
+
+    rows: int
+    rows_per_worker: list[int]
+    steps: int
+    seconds: float
+    dropped: int
+    padded: int
+    exact: bool
+    complete: bool
+    _waited: float = field(default=0.0, repr=False)
+
+
+def summarize(each: Pass, workers: int, now: float, not_before: float = 0.0) -> EpochReport:
+    tallies = [each.seats.get(rank, Seat()).tally for rank in range(workers)]
+    return EpochReport(
+        rows=sum(t.rows for t in tallies),
+        rows_per_worker=[t.rows for t in tallies],
+        steps=max(t.steps for t in tallies),
+        seconds=max(0.0, (each.ended or now) - max(each.opened, not_before)),
+        dropped=sum(t.dropped for t in tallies),
+        padded=sum(t.padded for t in tallies),
+        exact=each.exact,
+        complete=all(t.finished for t in tallies),
+        _waited=sum(t.waited for t in tallies) / workers,
+    )
+
+
+def listed(passes: Sequence[EpochReport]) -> list[EpochReport]:
+    """The epochs, and last the pass that the workers cut short, if that is how they ended."""
+    begun = [each for each in passes if each.steps]
+    return [each for each in begun if each.complete or each is begun[-1]]
+
+
+@dataclass(repr=False)
+class TrainReport:
+    epochs: list[EpochReport] = field(default_factory=list)
+    finished: bool = False
+    results: list[Any] | None = None
+    restarts: int = 0
+    resumed_from: int | None = None  # The number of epochs in the checkpoint that training went on from.
+    _first_epoch: int = 1
+
+    def _table(self) -> list[list[str]]:
+        table = [["epoch", "rows", "rows per worker", "steps", "seconds", "rows/s", "notes"]]
+        for number, epoch in enumerate(self.epochs, self._first_epoch):
+            notes = {
+                "cut short": not epoch.complete,
+                "not exact": not epoch.exact,
+                f"{epoch.dropped:,} dropped": epoch.dropped,
+                f"{epoch.padded:,} padded": epoch.padded,
+            }
+            fewest, most = min(epoch.rows_per_worker), max(epoch.rows_per_worker)
+            table.append(
+                [
+                    str(number),
+                    f"{epoch.rows:,}",
+                    f"{most:,}" if fewest == most else f"{fewest:,} to {most:,}",
+                    f"{epoch.steps:,}",
+                    f"{epoch.seconds:.1f}",
+                    f"{epoch.rows / max(epoch.seconds, 1e-6):,.0f}",
+                    ", ".join(note for note, applies in notes.items() if applies),
+                ]
+            )
+        return table
+
+    def _remarks(self) -> str:
+        remarks = ["All workers have returned." if self.finished else "The workers are still running."]
+        seconds = sum(epoch.seconds for epoch in self.epochs)
+        if seconds:
+            share = min(1.0, sum(epoch._waited for epoch in self.epochs) / seconds)
+            slower = "Spark" if share > 0.5 else "the model"
+            remarks.append(f"The bottleneck was {slower}: workers waited for rows {share:.0%} of the time.")
+        if self.restarts:
+            remarks.append(f"Restarts: {self.restarts}.")
+        if self.resumed_from is not None:
+            remarks.append(f"Resumed after epoch {self.resumed_from}.")
+        return " ".join(remarks)
+
+    def __repr__(self) -> str:
+        table = self._table()
+        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+        lines = ["  ".join([*map(str.rjust, row[:-1], widths), row[-1]]).rstrip() for row in table]
+        return "\n".join([*lines, self._remarks()])
+
+    def _repr_html_(self) -> str:
+        head, *body = self._table()
+        rows = ["".join(f"<th>{cell}</th>" for cell in head)]
+        rows += ["".join(f"<td>{escape(cell)}</td>" for cell in row) for row in body]
+        return f"<table>{''.join(f'<tr>{row}</tr>' for row in rows)}</table><p>{self._remarks()}</p>"

@@ -1,0 +1,1 @@
+"""Code that starts and supervises a node. It never imports TensorFlow."""

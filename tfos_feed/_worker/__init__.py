@@ -1,0 +1,1 @@
+"""Code that runs in the worker, beside `map_fun`."""
