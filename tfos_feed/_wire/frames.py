@@ -1,0 +1,98 @@
+"""A message as bytes, on a socket or in a file. Large buffers are neither pickled nor joined."""
+
+import pickle
+import struct
+import zlib
+from collections.abc import Callable, Iterator
+from typing import Any, BinaryIO
+
+_HEADER = struct.Struct("!QQ")  # The bytes that follow, and the number of parts in them.
+_ALIGN = 16
+_LARGE = 16 << 10
+
+Buffer = bytes | bytearray | memoryview
+
+
+def _pickle(value: Any, dumps: Callable[..., bytes] = pickle.dumps) -> list[Buffer]:
+    large: list[Buffer] = []
+
+    def stays_in_band(buffer: pickle.PickleBuffer) -> bool:
+        raw = buffer.raw()
+        if raw.nbytes >= _LARGE:
+            large.append(raw)
+        return raw.nbytes < _LARGE
+
+    return [dumps(value, 5, buffer_callback=stays_in_band), *large]
+
+
+def write(send: Callable[[Buffer], object], message: Any) -> None:
+    parts = _pickle(message)
+    table = struct.pack(f"!{len(parts)}Q", *map(len, parts))
+    total = sum(len(part) + -len(part) % _ALIGN for part in [table, *parts])
+    pending = bytearray(_HEADER.pack(total, len(parts)))
+    for part in [table, *parts]:
+        if len(part) < 4 * _LARGE:
+            pending += part
+        else:
+            if pending:
+                send(pending)
+            send(part)
+            pending = bytearray()
+        pending += bytes(-len(part) % _ALIGN)
+    if pending:
+        send(pending)
+
+
+def read(read_into: Callable[[memoryview], int | None]) -> Any:
+    total, count = _HEADER.unpack(read_exactly(read_into, _HEADER.size))
+    body = read_exactly(read_into, total)
+    parts, start = [], 0
+    for size in (8 * count, *struct.unpack_from(f"!{count}Q", body)):
+        parts.append(body[start : start + size])
+        start += size + -size % _ALIGN
+    return pickle.loads(parts[1], buffers=parts[2:])
+
+
+def read_exactly(read_into: Callable[[memoryview], int | None], size: int) -> memoryview:
+    view, done = memoryview(bytearray(size)), 0
+    while done < size:
+        got = read_into(view[done:])
+        if not got:
+            raise EOFError("the other side has closed")
+        done += got
+    return view
+
+
+def read_all(file: BinaryIO) -> Iterator[Any]:
+    """The messages in a file opened with "rb"."""
+    while file.peek(1):  # type: ignore[attr-defined]
+        yield read(file.readinto)  # type: ignore[attr-defined]
+
+
+class Payload:
+    """Rows on their way through a supervisor, which neither unpickles nor copies them."""
+
+    def __init__(self, *parts: Buffer) -> None:
+        self._parts = parts
+        self.nbytes = sum(map(len, parts))
+
+    @classmethod
+    def of(cls, value: Any) -> "Payload":
+        try:
+            return cls(*_pickle(value))
+        except (pickle.PicklingError, AttributeError):
+            # Classes from the user's script or notebook have to travel by value.
+            from pyspark import cloudpickle
+
+            return cls(*_pickle(value, cloudpickle.dumps))
+
+    def open(self) -> Any:
+        return pickle.loads(self._parts[0], buffers=self._parts[1:])
+
+    def checksum(self, running: int) -> int:
+        for part in self._parts:
+            running = zlib.crc32(part, running)
+        return running
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Payload, tuple(map(pickle.PickleBuffer, self._parts))

@@ -1,0 +1,195 @@
+"""Python rows as a nest of columns."""
+
+import datetime
+import decimal
+import struct
+from collections.abc import Mapping, Sequence
+from itertools import chain
+from operator import attrgetter, itemgetter
+from typing import Any
+
+import numpy as np
+
+from tfos_feed._core import nest
+from tfos_feed._core.messages import Form, Name
+from tfos_feed._core.nest import Path
+from tfos_feed._wire import columns
+from tfos_feed.errors import DataError
+
+
+def convert(rows: Sequence[Any], form: Form) -> Any:
+    if form.columns is None:
+        return _column(rows, (), form.fill_null)
+    return {name: _column(_pick(rows, name), (name,), form.fill_null) for name in form.columns}
+
+
+def names_of(row: Any) -> list[Name]:
+    """The columns of a row: its fields, or for a plain tuple its positions."""
+    if isinstance(row, Mapping):
+        return list(row)
+    fields = getattr(row, "__fields__", None) or getattr(row, "_fields", None)
+    return list(fields or range(len(row))) if isinstance(row, tuple) or _is_mixed_list(row) else []
+
+
+def _is_mixed_list(row: Any) -> bool:
+    """Whether a list is a record such as `[pixels, label]`, rather than an array."""
+    return isinstance(row, list) and len({_family(type(item)) for item in row if item is not None}) > 1
+
+
+def _pick(rows: Sequence[Any], name: Name) -> list[Any]:
+    def field(row: Any) -> Any:
+        try:
+            if row is None:
+                return None
+            if isinstance(row, Mapping) or (isinstance(name, int) and isinstance(row, tuple | list)):
+                return row[name]
+            return row[names_of(row).index(name)]
+        except (LookupError, ValueError):
+            raise DataError(f"There is no column {name!r}. A row's columns are {names_of(row)}.") from None
+
+    kinds = set(map(type, rows))
+    try:
+        if kinds == {dict} or (kinds == {tuple} and isinstance(name, int)):
+            return list(map(itemgetter(name), rows))
+    except LookupError:
+        pass  # The slow way says which row it was.
+    return list(map(field, rows))
+
+
+def _family(kind: type) -> str:
+    if issubclass(kind, np.datetime64 | np.timedelta64 | datetime.date | datetime.timedelta):
+        return "time"
+    if issubclass(kind, int | float | complex | decimal.Decimal | np.number | np.bool_):
+        return "number"
+    if issubclass(kind, str):
+        return "string"
+    if issubclass(kind, bytes | bytearray | memoryview):
+        return "binary"
+    if issubclass(kind, tuple | Mapping):
+        return "record"
+    if issubclass(kind, list | np.ndarray | range) or hasattr(kind, "toArray") or hasattr(kind, "typecode"):
+        return "array"
+    return kind.__name__
+
+
+def _column(values: Sequence[Any], path: Path, fill: Any) -> Any:
+    kinds = set(map(type, values))
+    if not kinds:
+        return np.empty(0)
+    if type(None) in kinds:
+        null = np.array([value is None for value in values])
+        present = None if null.all() else _column([v for v in values if v is not None], path, fill)
+        return nest.transform(lambda at, leaf: columns.with_nulls(leaf, null, fill, at), present, path)
+    families = set(map(_family, kinds))
+    if len(families) > 1:
+        raise DataError(f"{nest.label(path)} mixes {' and '.join(sorted(k.__name__ for k in kinds))} values.")
+    match families.pop():
+        case "number":
+            return _numbers(values, kinds)
+        case "string":
+            return columns.objects(values if kinds == {str} else list(map(str.__str__, values)))
+        case "binary":
+            return columns.objects(values if kinds == {bytes} else list(map(bytes, values)))
+        case "time":
+            return columns.concat(_times(values), path)
+        case "record":
+            return _records(values, kinds, path, fill)
+        case "array":
+            return _arrays(values, kinds, path, fill)
+        case other:
+            raise DataError(
+                f"{nest.label(path)} holds values of type {other}, which cannot be put into an array. Leave "
+                "it out with columns=, or read the rows with next_batch."
+            )
+
+
+def _numbers(values: Sequence[Any], kinds: set[type]) -> np.ndarray:
+    if kinds in ({float}, {int}):
+        code = "d" if kinds == {float} else "q"
+        try:
+            packed = bytearray(struct.Struct(f"{len(values)}{code}").pack(*values))
+            return np.frombuffer(packed, np.float64 if code == "d" else np.int64)
+        except struct.error:
+            pass
+    elif len(kinds) == 1 and issubclass(next(iter(kinds)), np.generic | bool | complex):
+        return np.array(values)
+    column = columns.objects(values)
+    whole = all(issubclass(kind, int | np.integer | np.bool_) for kind in kinds)
+    for dtype in (np.int64, np.uint64) if whole else (np.float64, np.complex128):
+        if (converted := columns.exactly(column, np.dtype(dtype))) is not None:
+            return converted
+    return column
+
+
+def _times(values: Sequence[Any]) -> list[np.ndarray]:
+    def one(value: Any) -> Any:
+        if hasattr(value, "to_numpy"):  # pandas keeps nanoseconds.
+            return value.to_numpy()
+        if isinstance(value, datetime.datetime) and value.tzinfo:
+            value = value.astimezone(datetime.timezone.utc).replace(tzinfo=None)
+        is_span = isinstance(value, datetime.timedelta | np.timedelta64)
+        return np.timedelta64(value) if is_span else np.datetime64(value)
+
+    scalars = list(map(one, values))
+    alike = len({scalar.dtype for scalar in scalars}) == 1
+    return [np.array(scalars)] if alike else [np.array([scalar]) for scalar in scalars]
+
+
+def _records(values: Sequence[Any], kinds: set[type], path: Path, fill: Any) -> Any:
+    first = values[0]
+    named = isinstance(first, Mapping) or hasattr(first, "__fields__") or hasattr(first, "_fields")
+    names = names_of(first) if named else list(range(len(first)))
+    if len(set(names)) < len(names) or not names:
+        raise DataError(f"{nest.label(path) if path else 'A row'} has no usable fields: {names}.")
+    other = None
+    if len(set(map(len, values))) > 1 or (named and kinds != {dict}) or len(kinds) > 1:
+        other = next((v for v in values if len(v) != len(names) or (named and names_of(v) != names)), None)
+    if other is not None and (len(other) != len(names) or set(names_of(other)) != set(names)):
+        raise DataError(
+            f"The fields of {nest.label(path).lower() if path else 'the rows'} differ: {names} in one row, "
+            f"{names_of(other)} in another. Choose with columns=, or use lists for values of varying length."
+        )
+    by_position = other is None and not any(issubclass(kind, Mapping) for kind in kinds)
+    fields = zip(*values, strict=True) if by_position else (_pick(values, name) for name in names)
+    converted = [_column(field, (*path, name), fill) for name, field in zip(names, fields, strict=True)]
+    if not named:
+        return tuple(converted)
+    return (nest.Fields if hasattr(first, "_fields") else dict)(zip(names, converted, strict=True))  # type: ignore[arg-type]
+
+
+def _arrays(values: Sequence[Any], kinds: set[type], path: Path, fill: Any) -> Any:
+    if not path and _is_mixed_list(values[0]):
+        return _records(values, kinds, path, fill)
+    if kinds != {list} and kinds != {np.ndarray}:
+        values = [value.toArray() if hasattr(value, "toArray") else value for value in values]
+        kinds = set(map(type, values))
+    if kinds == {np.ndarray}:
+        dtypes, shapes = set(map(attrgetter("dtype"), values)), set(map(attrgetter("shape"), values))
+        if all(dtype.kind in "biufcmM" for dtype in dtypes):
+            if len(dtypes) == len(shapes) == 1:
+                return np.array(values)
+            return columns.concat([value[np.newaxis] for value in columns.unify(values)], path)
+    if kinds != {list}:
+        # A masked array's `tolist` gives None where a value is masked.
+        return _column([v.tolist() if hasattr(v, "tolist") else list(v) for v in values], path, fill)
+    lengths = np.fromiter(map(len, values), np.int64, len(values))
+    items = _small_integers(values)
+    if items is None:
+        items = _column(list(chain.from_iterable(values)), path, fill)
+    return nest.transform(lambda _, leaf: columns.renest(_no_holes(leaf, path), lengths), items)
+
+
+def _small_integers(lists: Sequence[list[Any]]) -> np.ndarray | None:
+    """Pixels are the commonest long lists, and `bytearray` checks and packs them several times faster."""
+    if not lists[0] or type(lists[0][0]) is not int:
+        return None
+    try:
+        return np.frombuffer(b"".join(map(bytearray, lists)), np.uint8).astype(np.int64)
+    except (TypeError, ValueError):
+        return None
+
+
+def _no_holes(items: np.ndarray, path: Path) -> np.ndarray:
+    if items.size and isinstance(items.flat[0], columns.Hole):
+        return columns.filler(items.flat[0].fill, len(items), None, path)
+    return items
