@@ -99,3 +99,10 @@ def describe_exit(code: int) -> str:
             " the executor's JVM: raise spark.executor.memoryOverhead."
         )
     return text
+
+
+def describe_memory_limit(nbytes: int) -> str:
+    return (
+        f"The worker's address space is limited to {nbytes >> 20:,} MiB. If spark.executor.pyspark.memory "
+        "is set, that is where the limit comes from: unset it, and use spark.executor.memoryOverhead."
+    )

@@ -1,5 +1,6 @@
 """What the processes tell each other."""
 
+import signal
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -8,6 +9,7 @@ Name = str | int  # A column: a field's name, or a position in a tuple.
 
 RUN_PROPERTY = "tfos_feed.run"  # The local property that tells a feed task which run it belongs to.
 BEAT = 0.25  # Seconds between two heartbeats.
+STACK_SIGNAL = signal.SIGUSR2  # Makes a worker write down its Python stacks.
 
 
 @dataclass(frozen=True)
@@ -67,6 +69,7 @@ class WorkerStatus:
     tally: Tally = field(default_factory=Tally)
     starving: bool = False
     saving: bool = False
+    terminated: bool = False
     op_seconds: float = 0.0  # How long the main thread has been inside one TensorFlow call.
     in_collective: bool = False
     serving: bool = False  # Inside `tf.distribute.Server.join`, which never returns.
@@ -120,8 +123,23 @@ class NodeSettings:
 
 
 @dataclass(frozen=True)
+class WorkerSetup:
+    """What a worker is told by its supervisor."""
+
+    key: bytes = field(repr=False)
+    coordinator: Address
+    node: Address
+    name: str
+    folder: str
+    stacks: str = ""
+    spark_files: str | None = None
+    broadcasts: dict[int, str] = field(default_factory=dict)
+    tf_socket: int = -1
+
+
+@dataclass(frozen=True)
 class Briefing:
-    """What a worker is told."""
+    """What a worker is told by the coordinator."""
 
     role: Role
     workers: int

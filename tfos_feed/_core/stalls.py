@@ -61,7 +61,9 @@ def is_deadlock(sights: Sequence[Sight], seconds: float) -> bool:
 def describe(sights: Sequence[Sight], stacks: dict[str, str]) -> str:
     """A line for each worker, the one that stopped first on top, each with its Python stack."""
     # A worker that waits for rows or for a peer was stopped by another, whatever the clocks say.
-    ordered = sorted(sights, key=lambda s: (s.returned, s.worker.starving or s.worker.in_collective, -s.quiet))
+    ordered = sorted(
+        sights, key=lambda s: (s.returned, s.worker.starving or s.worker.in_collective, -s.quiet)
+    )
     lines = []
     for sight in ordered:
         took = f"last took rows {sight.quiet:.0f} s ago" if sight.worker.progress else "has taken no rows"

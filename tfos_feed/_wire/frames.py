@@ -3,8 +3,8 @@
 import pickle
 import struct
 import zlib
-from collections.abc import Callable, Iterator
-from typing import Any, BinaryIO
+from collections.abc import Callable
+from typing import Any
 
 _HEADER = struct.Struct("!QQ")  # The bytes that follow, and the number of parts in them.
 _ALIGN = 16
@@ -61,12 +61,6 @@ def read_exactly(read_into: Callable[[memoryview], int | None], size: int) -> me
             raise EOFError("the other side has closed")
         done += got
     return view
-
-
-def read_all(file: BinaryIO) -> Iterator[Any]:
-    """The messages in a file opened with "rb"."""
-    while file.peek(1):  # type: ignore[attr-defined]
-        yield read(file.readinto)  # type: ignore[attr-defined]
 
 
 class Payload:

@@ -57,7 +57,9 @@ def convert(array: pa.Array, path: Path, fill: Any) -> Any:
         return _vectors(array, path)
     if _is_list(kind):
         lengths = _lengths(array)
-        return nest.transform(lambda _, leaf: columns.renest(leaf, lengths), convert(array.flatten(), path, fill))
+        return nest.transform(
+            lambda _, leaf: columns.renest(leaf, lengths), convert(array.flatten(), path, fill)
+        )
     if pa.types.is_decimal(kind):
         exact = columns.objects(array.to_pylist())
         doubles = columns.exactly(exact, np.dtype(np.float64))

@@ -1,0 +1,141 @@
+"""Cuts a partition into chunks, by bytes.
+
+Every chunk but the last has a multiple of W rows. The cuts depend on the content alone, never on
+timing, so that a node can tell whether a retry has the same rows.
+"""
+
+import pickle
+import sys
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any
+
+import numpy as np
+
+from tfos_feed._core import nest
+from tfos_feed._core.messages import Form, Name
+from tfos_feed._core.options import MAX_ROW_BYTES
+from tfos_feed._wire import from_rows
+from tfos_feed._wire.frames import Payload
+from tfos_feed.errors import DataError
+
+_FIRST_BYTES = 64 << 10  # Small at first, so that the first batch comes soon.
+_SAMPLE_EVERY = 256
+
+
+@dataclass(frozen=True)
+class Chunk:
+    rows: int
+    content: Any  # A list of rows, or a nest of columns.
+    last: bool
+
+    def stripe(self, even: slice, extra: int | None) -> tuple[int, Payload | None]:
+        rows = len(range(self.rows)[even]) + (extra is not None)
+        if not rows:
+            return 0, None
+        if isinstance(self.content, list):
+            return rows, pack(self.content[even] + ([] if extra is None else [self.content[extra]]))
+        index = even if extra is None else np.append(np.arange(self.rows)[even], extra)
+        return rows, Payload.of(nest.transform(lambda _, column: np.array(column[index]), self.content))
+
+
+def pack(rows: list[Any]) -> Payload:
+    try:
+        return Payload.of(rows)
+    except (pickle.PicklingError, TypeError) as error:
+        raise DataError(f"A row cannot be pickled: {error}") from None
+
+
+def weigh(value: Any) -> int:
+    """About how many bytes a value takes on its way."""
+    if isinstance(value, int | float) or value is None:
+        return 8
+    if isinstance(value, str | bytes | bytearray):
+        return 8 + len(value)
+    if isinstance(value, np.ndarray) and value.dtype != object:
+        return 8 + value.nbytes
+    if isinstance(value, list) and value and isinstance(value[0], int | float) and len(value) > 64:
+        return 8 * len(value)
+    if isinstance(value, list | tuple | Mapping):
+        return 8 + sum(map(weigh, value.values() if isinstance(value, Mapping) else value))
+    if hasattr(value, "toArray") and hasattr(value, "size"):
+        return 8 * int(value.size)
+    try:
+        return Payload.of(value).nbytes
+    except Exception:  # Whatever is wrong with it is reported when it is sent.
+        return sys.getsizeof(value)
+
+
+def _check_size(nbytes: int) -> int:
+    if nbytes > MAX_ROW_BYTES:
+        raise DataError(
+            f"A row has {nbytes >> 20:,} MiB, and the most for one row is {MAX_ROW_BYTES >> 20} MiB. "
+            "Split it in Spark, or feed its path and read it with ctx.input_path."
+        )
+    return nbytes
+
+
+def _targets(most: int) -> Iterator[int]:
+    target = _FIRST_BYTES
+    while True:
+        yield min(target, most)
+        target = min(target * 4, most)
+
+
+def lists_of(rows: Iterable[Any], multiple: int, targets: Iterator[int]) -> Iterator[tuple[list[Any], bool]]:
+    """Lists of about each target's bytes, each with whether it is the last."""
+    rows, step = iter(rows), 1
+    for target in targets:
+        chunk: list[Any] = []
+        nbytes = 0
+        while nbytes < target:
+            part = list(islice(rows, step * multiple))
+            chunk += part
+            each = max(weigh(part[0]), weigh(part[-1])) if part else 0
+            if each > 1 << 20:
+                each = _check_size(max(map(weigh, part)))
+            if len(part) < step * multiple:
+                yield chunk, True
+                return
+            nbytes += each * len(part)
+            step = max(1, min(step * 2, _SAMPLE_EVERY // multiple, target // 4 // (each * multiple)))
+        yield chunk, False
+
+
+def of_rows(rows: Iterable[Any], form: Form, workers: int, chunk_bytes: int) -> Iterator[Chunk]:
+    for part, last in lists_of(rows, workers, _targets(chunk_bytes)):
+        yield Chunk(len(part), part if form.as_rows or not part else from_rows.convert(part, form), last)
+
+
+def of_arrow(
+    batches: Iterable[Any], names: Sequence[Name], form: Form, workers: int, chunk_bytes: int
+) -> Iterator[Chunk]:
+    import pyarrow as pa
+
+    from tfos_feed._wire import from_arrow
+
+    def cut(table: Any, last: bool) -> Chunk:
+        arrays = [c.chunk(0) if c.num_chunks == 1 else c.combine_chunks() for c in table.columns]
+        pairs = zip(names, arrays, strict=True)
+        content = {name: from_arrow.convert(array, (name,), form.fill_null) for name, array in pairs}
+        return Chunk(len(table), content, last)
+
+    targets = _targets(chunk_bytes)
+    target, table, sizes = next(targets), None, np.empty(0, np.int64)
+    for batch in filter(len, batches):
+        more = np.broadcast_to(sum(map(from_arrow.row_bytes, batch.columns)), len(batch))
+        _check_size(int(more.max()))
+        sizes = np.concatenate([sizes, more])
+        table = pa.Table.from_batches([*([] if table is None else table.to_batches()), batch])
+        while True:
+            rows = int(np.searchsorted(np.cumsum(sizes), target)) + 1
+            rows += -rows % workers
+            if rows > len(table):
+                break
+            # What would be left of the batch goes along if it is small, which saves joining it to the next.
+            if sizes[rows:].sum() < target // 2:
+                rows = len(table) - len(table) % workers
+            yield cut(table.slice(0, rows), last=False)
+            target, table, sizes = next(targets), table.slice(rows), sizes[rows:]
+    yield cut(table, last=True) if table is not None and len(table) else Chunk(0, [], last=True)

@@ -1,0 +1,102 @@
+"""The feed task: deals one partition to all nodes."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack
+from typing import Any
+
+from tfos_feed._core import dealing
+from tfos_feed._core.failures import Failure
+from tfos_feed._core.inbox import Stripe
+from tfos_feed._core.messages import RUN_PROPERTY, Form, Name, Route
+from tfos_feed._feeder import chunks
+from tfos_feed._feeder.chunks import Chunk
+from tfos_feed._wire.rpc import Client
+from tfos_feed.errors import DataError
+
+
+def feed_rows(route: Route, form: Form, rows: Iterable[Any]) -> None:
+    """For `foreachPartition`."""
+    deal(route, *_task(), chunks.of_rows(rows, form, len(route.nodes), route.chunk_bytes))
+
+
+def feed_arrow(route: Route, form: Form, names: Sequence[Name], batches: Iterable[Any]) -> Iterator[Any]:
+    """For `mapInArrow`."""
+    deal(route, *_task(), chunks.of_arrow(batches, names, form, len(route.nodes), route.chunk_bytes))
+    yield from ()
+
+
+def _task() -> tuple[int, int]:
+    from pyspark import TaskContext
+
+    task = TaskContext.get()
+    assert task is not None
+    return int(task.getLocalProperty(RUN_PROPERTY) or 0), task.partitionId()
+
+
+def deal(route: Route, run: int, partition: int, source: Iterable[Chunk]) -> None:
+    """Returns when the nodes have accepted every row, or want no more."""
+    with ExitStack() as stack:
+        coordinator, *nodes = (
+            stack.enter_context(Client(address, route.key, route.patience))
+            for address in (route.coordinator, *route.nodes)
+        )
+        try:
+            _Dealer(coordinator, nodes, run, partition).deal(source)
+        except DataError as error:
+            coordinator.call(
+                "feeder_failed", run, Failure("data", f"{error} (Seen in partition {partition}.)")
+            )
+            raise
+
+
+class _Dealer:
+    def __init__(self, coordinator: Client, nodes: list[Client], run: int, partition: int) -> None:
+        self._coordinator, self._nodes, self._run, self._partition = coordinator, nodes, run, partition
+        self._sent = [(0, 0)] * len(nodes)  # By rank: the rows so far, and their checksum.
+        self._exact = True
+
+    def deal(self, source: Iterable[Chunk]) -> None:
+        self._ask_all("begin")
+        if not self._all_open():
+            return
+        rows, unanswered = 0, False
+        for chunk in source:
+            rows += chunk.rows
+            stripes = None if chunk.last else self._stripes(chunk, 0)
+            if unanswered and not self._all_open():
+                return
+            if stripes is None:
+                # Only now, with room everywhere: a tail that is dealt must be delivered without a wait.
+                cursor = self._coordinator.call("tail", self._run, self._partition, rows)
+                if cursor is None:
+                    return
+                stripes = self._stripes(chunk, cursor)
+            for node, stripe in zip(self._nodes, stripes, strict=True):
+                node.ask("put", self._run, stripe)
+            unanswered = True
+        if self._all_open():
+            self._ask_all("end")
+            self._all_open()
+
+    def _stripes(self, chunk: Chunk, cursor: int) -> list[Stripe]:
+        stripes = []
+        for rank, (start, checksum) in enumerate(self._sent):
+            rows, payload = chunk.stripe(*dealing.stripe(chunk.rows, rank, len(self._nodes), cursor))
+            checksum = payload.checksum(checksum) if payload else checksum
+            stripes.append(
+                Stripe(self._partition, start, rows, checksum, payload.nbytes if payload else 0, payload)
+            )
+            self._sent[rank] = start + rows, checksum
+        return stripes
+
+    def _ask_all(self, name: str) -> None:
+        for node in self._nodes:
+            node.ask(name, self._run)
+
+    def _all_open(self) -> bool:
+        """Waits for every node's answer, which comes when it has room."""
+        answers = [node.answer() for node in self._nodes]
+        if self._exact and not all(exact for _, exact in answers):
+            self._exact = False
+            self._coordinator.call("inexact", self._run)
+        return all(is_open for is_open, _ in answers)

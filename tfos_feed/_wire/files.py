@@ -1,0 +1,70 @@
+"""The far end of the driver's file transfers."""
+
+import contextlib
+import os
+import pickle
+from collections.abc import Callable, Iterable, Iterator
+
+from tfos_feed._wire.rpc import Client
+
+PIECE = 8 << 20
+
+
+class Upload:
+    def __init__(self, client: Client, on_progress: Callable[[], object]) -> None:
+        self._client, self._on_progress = client, on_progress
+
+    def file(self, relative: str, pieces: Iterable[bytes]) -> None:
+        self._client.call("upload_add", relative, False)
+        for piece in pieces:
+            self._client.call("upload_write", pickle.PickleBuffer(piece))
+            self._on_progress()
+
+    def folder(self, local: str) -> None:
+        for relative, pieces in walk(local):
+            if pieces is None:
+                self._client.call("upload_add", relative, True)
+            else:
+                self.file(relative, pieces)
+
+
+def walk(local: str) -> Iterator[tuple[str, Iterator[bytes] | None]]:
+    """What a folder holds, parents first: each relative path, with the content if it is a file."""
+    for parent, folders, names in os.walk(local, followlinks=True):
+        for name in [*folders, *names]:
+            path = os.path.join(parent, name)
+            yield os.path.relpath(path, local), None if os.path.isdir(path) else pieces_of(path)
+
+
+def pieces_of(path: str) -> Iterator[bytes]:
+    with open(path, "rb") as file:
+        yield from iter(lambda: file.read(PIECE), b"")
+
+
+@contextlib.contextmanager
+def upload(client: Client, uri: str, on_progress: Callable[[], object] = lambda: None) -> Iterator[Upload]:
+    """Checks the place on entry, and publishes if the block succeeds."""
+    client.call("upload", uri)
+    try:
+        yield Upload(client, on_progress)
+    except Exception:
+        with contextlib.suppress(OSError):
+            client.call("upload_end", False)
+        raise
+    client.call("upload_end", True)
+
+
+def download(client: Client, uri: str, into: str, on_progress: Callable[[], object]) -> str:
+    """Copies a file or folder into a local folder, and returns the copy's path."""
+    listing = client.call("listing", uri)
+    root = os.path.join(into, listing[0][1] or "root")
+    for relative, _, is_folder in listing:
+        if is_folder:
+            os.mkdir(root + relative)
+            continue
+        client.call("download", uri, relative)
+        with open(root + relative, "wb") as file:
+            while piece := client.call("download_piece"):
+                file.write(piece)
+                on_progress()
+    return root
