@@ -1,0 +1,27 @@
+"""Helpers for `map_fun`."""
+
+from typing import Any, NoReturn
+
+from tfos_feed._worker import blame as _blame
+from tfos_feed._worker import context as _context
+from tfos_feed._worker.feed import DataFeed
+
+__all__ = ["DataFeed", "hdfs_path", "release_port"]
+
+
+def hdfs_path(ctx: Any, path: str) -> str:
+    """`path` as a full URI on the default file system. Reach it with `ctx.input_path` or `ctx.output_dir`."""
+    return _context.absolute_path(ctx.defaultFS, ctx.working_dir, path)
+
+
+def release_port(ctx: Any) -> None:
+    """Frees the port that was kept for TensorFlow by `TFCluster.run(..., release_port=False)`."""
+    ctx.release_port()
+
+
+def start_cluster_server(ctx: Any, num_gpus: int = 1, rdma: bool = False) -> NoReturn:
+    raise NotImplementedError(_blame.ESTIMATOR_IS_GONE)
+
+
+def export_saved_model(*args: Any, **kwargs: Any) -> NoReturn:
+    raise NotImplementedError("TensorFlow has removed sessions. Use compat.export_saved_model(model, ...).")

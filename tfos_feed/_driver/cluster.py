@@ -1,0 +1,241 @@
+"""The cluster as its user holds it."""
+
+import atexit
+import math
+import sys
+import time
+from collections.abc import Callable
+from functools import partial
+from types import TracebackType
+from typing import Any
+
+from tfos_feed._core import options as checks
+from tfos_feed._core.options import ClusterOptions
+from tfos_feed._core.placement import host_port
+from tfos_feed._core.report import TrainReport
+from tfos_feed._driver import launcher, shipping, sources, spark, streams
+from tfos_feed._driver.attempts import Attempts, OnReport
+from tfos_feed._driver.checkpoints import Checkpoints
+from tfos_feed._driver.coordinator import Site
+from tfos_feed._driver.feeding import TrainCall
+from tfos_feed._driver.hub import NOTICE_SECONDS, log
+from tfos_feed._driver.jobs import callers_properties
+from tfos_feed._driver.storage import Storage
+from tfos_feed.errors import ClusterError
+
+_STRAGGLER_SECONDS = 2.0
+
+_open: list["TFCluster"] = []
+
+
+def start(sc: Any, map_fun: Callable[[Any, Any], Any], tf_args: Any, options: ClusterOptions) -> "TFCluster":
+    sc = spark.context_of(sc)
+    if not callable(map_fun):
+        raise TypeError(f"map_fun must be a function of (args, ctx), not {map_fun!r}.")
+    launcher.node_ports(options.env)
+    patience = spark.heartbeat_timeout()
+    program, broadcasts = shipping.pack(sc, map_fun, tf_args)
+    storage = Storage(sc)
+    checkpoints = Checkpoints(storage, options.checkpoint_dir, tf_args, options.resume)
+    if any(not cluster._attempts.coordinator.hub.ending for cluster in _open):
+        log.warning(
+            "An earlier cluster is still open, and its nodes keep running. Call its shutdown(), or use `with`."
+        )
+    bind_host, host = spark.driver_hosts(sc)
+    site = Site(sc, options, program, storage, checkpoints, bind_host, host, spark.default_fs(sc), patience)
+    return TFCluster(site, Attempts(site, broadcasts))
+
+
+@atexit.register
+def _shut_down_what_is_open() -> None:
+    for cluster in list(_open):
+        try:
+            # A script that is ending with an exception does not wait for its workers.
+            cluster.__exit__(None, None if hasattr(sys, "ps1") else getattr(sys, "last_value", None), None)
+        except Exception as error:
+            log.error("%s: %s", type(error).__name__, error)
+
+
+class TFCluster:
+    """Running nodes, from `TFCluster.run`. As a context manager it shuts down on exit."""
+
+    def __init__(self, site: Site, attempts: Attempts) -> None:
+        self._site, self._attempts = site, attempts
+        self._shut_down = False
+        _open.append(self)
+
+    @property
+    def cluster_info(self) -> list[dict[str, Any]]:
+        """A dict for each node."""
+        return [
+            {
+                "executor_id": node.role.executor_id,
+                "job_name": node.role.job_name,
+                "task_index": node.role.task_index,
+                "rank": node.role.rank,
+                "host": node.offer.host,
+                "port": node.tf_port,
+                "addr": node.address,
+                "tb_port": node.tb_port,
+                "spark_executor": node.offer.executor,
+                "supervisor_pid": node.supervisor_pid,
+                "pid": node.worker_pid,
+            }
+            for node in self._attempts.coordinator.nodes()
+        ]
+
+    def tensorboard_url(self) -> str | None:
+        boards = (node for node in self._attempts.coordinator.nodes() if node.tb_port)
+        return next((f"http://{host_port(node.offer.host, node.tb_port)}" for node in boards), None)
+
+    def train(
+        self,
+        dataRDD: Any,
+        num_epochs: int = 0,
+        feed_timeout: float = 600,
+        qname: str = "input",
+        *,
+        validation: Any = None,
+        cache: bool = False,
+        on_report: OnReport | None = None,
+    ) -> TrainReport:
+        """Feeds an RDD, a DataFrame or a stream, until the workers have returned or wait for more."""
+        checks.whole("num_epochs", num_epochs, 0)
+        checks.optional_function("on_report", on_report)
+        self._check_feeding(feed_timeout, qname)
+        stream = streams.is_stream(dataRDD)
+        if stream and (cache or validation is not None):
+            raise ValueError("A stream is one endless pass: it takes neither cache= nor validation=.")
+        held_out = None if validation is None else sources.of(validation, "validation")
+        source = None if stream else sources.of(dataRDD, "dataRDD")
+        attempts = self._attempts
+        self._check_open()
+        coordinator = attempts.coordinator
+        if attempts.call and coordinator.hub.ending and not coordinator.hub.cause:
+            log.warning("All workers have returned already, so this train call feeds nothing.")
+        properties = callers_properties(spark.context_of(self._site.sc))
+        source = source or streams.StreamSource(dataRDD)
+        attempts.feed(
+            TrainCall(source, held_out, qname, num_epochs, feed_timeout, cache, stream, properties), on_report
+        )
+        if isinstance(source, streams.StreamSource):
+            coordinator.on_end.append(source.end)
+        self._wait(lambda now: stream or self._train_is_over(now, feed_timeout))
+        return attempts.report
+
+    def inference(self, dataRDD: Any, feed_timeout: float = 600, qname: str = "input") -> Any:
+        """A lazy RDD with one result for each row, in the rows' order."""
+        from tfos_feed._feeder.inference import score
+
+        self._check_feeding(feed_timeout, qname)
+        rdd = dataRDD.rdd if isinstance(sources.of(dataRDD, "dataRDD"), sources.FrameSource) else dataRDD
+        self._check_open()
+        self._attempts.coordinator.leases.in_use = True
+        self._wait(lambda now: True)
+        coordinator = self._attempts.coordinator
+        if coordinator.hub.ended:
+            raise ClusterError("All workers have returned, so none is left to score rows.")
+        return rdd.mapPartitions(partial(score, coordinator.feeding.route, qname, feed_timeout))
+
+    def shutdown(self, ssc: Any = None, grace_secs: float = 0, timeout: float = 259200) -> list[Any]:
+        """Waits for `map_fun` to return, stops every process, and returns the workers' results by rank."""
+        grace = checks.seconds("grace_secs", grace_secs, zero=True)
+        limit = math.inf if timeout == -1 else checks.seconds("timeout", timeout, zero=True)
+        attempts, began = self._attempts, time.monotonic()
+        if not (self._shut_down or attempts.raised):
+            attempts.coordinator.grace = grace
+            try:
+                if ssc is not None:
+                    self._wait_for_stream(ssc, began + limit)
+                attempts.coordinator.no_more_work()
+                self._wait(partial(self._check_shutdown, began, limit, [began]))
+            finally:
+                self._shut_down = True
+                attempts.coordinator.close()
+        return attempts.results()
+
+    def __enter__(self) -> "TFCluster":
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
+        if error is None:
+            self.shutdown()
+        else:
+            self._attempts.abort()
+            self._forget()
+
+    def _check_feeding(self, feed_timeout: float, qname: str) -> None:
+        checks.seconds("feed_timeout", feed_timeout)
+        if not self._site.options.fed:
+            raise ValueError(
+                "With InputMode.TENSORFLOW the workers read their own data; use InputMode.SPARK to feed them."
+            )
+        if qname not in self._site.options.queues:
+            raise ValueError(
+                f"There is no queue {qname!r}. The cluster has {list(self._site.options.queues)}."
+            )
+
+    def _check_open(self) -> None:
+        if self._shut_down or self._attempts.raised:
+            raise ClusterError(
+                "This cluster has been shut down, or has failed. Start another with TFCluster.run."
+            )
+        if self._site.sc._jsc is None:
+            self._wait(lambda now: False)
+
+    def _wait(self, enough: Callable[[float], object]) -> None:
+        try:
+            self._attempts.wait(enough)
+        finally:
+            if self._attempts.coordinator.hub.ended:
+                self._forget()
+
+    def _forget(self) -> None:
+        if self in _open:
+            _open.remove(self)
+
+    def _train_is_over(self, now: float, feed_timeout: float) -> bool:
+        coordinator = self._attempts.coordinator
+        feeding, watchdog = coordinator.feeding, coordinator.watchdog
+        if waiting := feeding.waiting_for_driver():
+            # The others are given time to catch up, unless they are held up by the one that waits.
+            settled = all(node.returned or node.role.rank in waiting for node in coordinator.hub.workers)
+            return settled or (watchdog.quiet(now) > _STRAGGLER_SECONDS and not feeding.waiting_for_spark())
+        idle = min(watchdog.quiet(now), now - watchdog.last_on_offer)
+        if idle <= feed_timeout or feeding.on_offer():
+            return False
+        stacks = watchdog.describe()
+        log.warning(
+            "All epochs have been fed, and the workers are still busy after %g s:\n%s", feed_timeout, stacks
+        )
+        return not coordinator.hub.ending
+
+    def _check_shutdown(self, began: float, limit: float, noticed: list[float], now: float) -> bool:
+        coordinator = self._attempts.coordinator
+        running = ", ".join(node.name for node in coordinator.hub.workers if not node.returned)
+        if running and now - began > limit:
+            coordinator.out_of_time = True
+            coordinator.watchdog.time_out(
+                f"Timeout in shutdown: map_fun has not returned after {limit:g} s.",
+                "If the workers need longer, raise shutdown's timeout; -1 is no limit.",
+            )
+        elif running and min(now - noticed[0], coordinator.watchdog.quiet(now)) > max(
+            NOTICE_SECONDS, (now - began) / 2
+        ):
+            noticed[0] = now
+            log.warning("shutdown is waiting for %s to return (%.0f s so far).", running, now - began)
+        return False
+
+    def _wait_for_stream(self, ssc: Any, deadline: float) -> None:
+        """A DStream's pass ends when its context stops, and its context stops when the workers do."""
+        call = self._attempts.call
+        try:
+            while not (self._attempts.coordinator.hub.ended or time.monotonic() > deadline):
+                with self._attempts.aborting():
+                    if ssc.awaitTerminationOrTimeout(0.1):
+                        break
+                self._wait(lambda now: True)
+        finally:
+            if call and isinstance(call.source, streams.StreamSource):
+                call.source.end()
+            ssc.stop(stopSparkContext=False, stopGraceFully=False)

@@ -1,0 +1,56 @@
+"""What the user sees on the driver: the workers' output, and the progress of an epoch."""
+
+import contextlib
+import sys
+import time
+from typing import Any
+
+_PLAIN_EVERY = 15.0
+
+
+def show_output(node: str, lines: list[tuple[bool, str]]) -> None:
+    for is_stderr, line in lines:
+        _write(sys.stderr if is_stderr else sys.stdout, f"[{node}] {line}")
+
+
+def _write(stream: Any, line: str) -> None:
+    with contextlib.suppress(OSError, ValueError, AttributeError):  # A closed console must not stop training.
+        if "tqdm" in sys.modules and stream.isatty():
+            sys.modules["tqdm"].tqdm.write(line, file=stream)
+        else:
+            stream.write(line + "\n")
+        stream.flush()
+
+
+class Progress:
+    """A bar on a terminal or in a notebook, and a plain line now and then elsewhere."""
+
+    def __init__(self) -> None:
+        self._bar: Any = None
+        self._epoch = 0
+        self._shown = time.monotonic()
+        self._interactive = "ipykernel" in sys.modules or bool(sys.stderr and sys.stderr.isatty())
+
+    def update(self, epoch: int, rows: int, total: int | None, seconds: float) -> None:
+        if not self._interactive:
+            if rows and time.monotonic() - self._shown > _PLAIN_EVERY:
+                self._shown = time.monotonic()
+                of = f" of {total:,}" if total else ""
+                _write(
+                    sys.stderr, f"epoch {epoch}: {rows:,}{of} rows, {rows / max(seconds, 1e-3):,.0f} rows/s"
+                )
+            return
+        if self._bar is None:
+            from tqdm import tqdm
+
+            self._bar = tqdm(desc=f"epoch {epoch}", unit=" rows", unit_scale=True, leave=False)
+        if epoch != self._epoch:
+            self._epoch = epoch
+            self._bar.set_description_str(f"epoch {epoch}", refresh=False)
+            self._bar.reset()
+        self._bar.total = total
+        self._bar.update(rows - self._bar.n)
+
+    def close(self) -> None:
+        if self._bar is not None:
+            self._bar.close()

@@ -1,0 +1,248 @@
+"""Starts the nodes: runs waves of launch tasks until every role is taken, then starts the workers."""
+
+import contextlib
+import math
+import os
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from tfos_feed._core import placement
+from tfos_feed._core.failures import Failure
+from tfos_feed._core.messages import NodeSettings, Role
+from tfos_feed._core.options import port_range
+from tfos_feed._driver import spark
+from tfos_feed._driver.coordinator import Coordinator
+from tfos_feed._driver.hub import NOTICE_SECONDS, log
+from tfos_feed._driver.jobs import Job, callers_properties
+from tfos_feed._version import VERSION
+
+_NODE_PORTS = ("TFOS_NODE_PORT", "TENSORFLOW_PORT", "TENSORBOARD_PORT")
+_SPREAD_SECONDS = 15.0  # How long nodes wait for a slot on a busy executor before they share another.
+_FRUITLESS_WAVES = 4
+
+
+def node_ports(env: Any) -> dict[str, str]:
+    given = {name: text for name in _NODE_PORTS if (text := env.get(name) or os.environ.get(name))}
+    for name, text in given.items():
+        port_range(name, text)
+    return given
+
+
+def _launch_task(settings: NodeSettings, broadcasts: dict[int, Any]) -> Callable[[Any], Iterator[str | None]]:
+    import pickle
+
+    version, pickled = VERSION, pickle.dumps(settings)
+
+    # Nested, so that it travels by value and can speak up where the package is missing or different.
+    def task(_: Any) -> Iterator[str | None]:
+        import socket
+        import sys
+
+        where = f"The executor on {socket.gethostname()} ({sys.executable})"
+        try:
+            import tfos_feed
+
+            if tfos_feed.__version__ != version:
+                yield f"{where} has tfos_feed version {tfos_feed.__version__}, and the driver has {version}."
+                return
+            from tfos_feed._node.launch import in_task
+        except ImportError as error:
+            yield f"{where} cannot import tfos_feed: {error}. Install it there, or ship it with --py-files."
+            return
+        yield in_task(pickle.loads(pickled), broadcasts)
+
+    return task
+
+
+class Launcher:
+    """A failure to start goes to the hub, like any other."""
+
+    def __init__(self, coordinator: Coordinator, broadcasts: dict[int, Any]) -> None:
+        self._coordinator, self._broadcasts = coordinator, broadcasts
+        self._hub, self._members, self._sc = coordinator.hub, coordinator.members, coordinator.site.sc
+        self._options = options = coordinator.site.options
+        self._began = self._noticed = time.monotonic()
+        self._settings = NodeSettings(
+            key=coordinator.key,
+            coordinator=coordinator.address,
+            patience=coordinator.site.patience,
+            queues=options.queues,
+            queue_bytes=options.queue_bytes,
+            loopback=spark.is_on_one_host(self._sc),
+            shares_console=spark.has_one_jvm(self._sc),
+            hold_port=not options.release_port,
+            tensorboard=bool(options.tensorboard),
+            log_dir=options.log_dir,
+            ports=node_ports(options.env),
+        )
+
+    def launch(self) -> None:
+        roles = self._options.roles
+        on_driver = [role for role in roles if role.job_name == "ps" and self._options.driver_ps_nodes]
+        self._members.wanted = [role for role in roles if role not in on_driver]
+        self._wait_for_executors()
+        self._check_gpus()
+        self._start_on_driver(on_driver)
+        job = self._run_waves()
+        self._probe()
+        if not self._hub.failures:
+            self._coordinator.start_workers(self._environment())
+        self._wait(
+            lambda: all(node.loaded for node in self._hub.nodes.values()), "the workers to load map_fun"
+        )
+        if job:
+            job.cancel(grace=0 if self._hub.failures else 2)
+
+    def _fail(self, why: str) -> None:
+        with self._hub.changed:
+            started = [node.role for node in self._hub.nodes.values()]
+            self._hub.fail(Failure("startup", f"{placement.missing(started, self._options.roles)} {why}"))
+
+    def _wait(self, ready: Callable[[], object], what: str, advice: str = "") -> bool:
+        hub, timeout = self._hub, self._options.reservation_timeout
+        while True:
+            with hub.changed:
+                if hub.wait(lambda: hub.failures or ready(), 0.1):
+                    return not hub.failures
+            now = time.monotonic()
+            if now - self._began > timeout:
+                self._fail(f"Gave up after reservation_timeout={timeout:g} s, waiting for {what}.{advice}")
+            elif now - self._noticed > NOTICE_SECONDS:
+                self._noticed = now
+                log.warning(
+                    "The driver is waiting for %s (%.0f s so far).%s", what, now - self._began, advice
+                )
+
+    def _wait_for_executors(self) -> None:
+        sc = self._sc
+        wanted = min(spark.asked_executors(sc), len(self._members.wanted))
+        patience = min(spark.EXECUTOR_SECONDS, self._options.reservation_timeout / 2)
+
+        def enough() -> bool:
+            live = spark.live_executors(sc)
+            if 0 < live < wanted and time.monotonic() - self._began > patience:
+                log.warning("Only %d of %d executors have come; nodes will share them.", live, wanted)
+                return True
+            return live >= wanted
+
+        if not spark.is_dynamic(sc):
+            self._wait(
+                enough, f"{wanted} executors", " Check that the cluster has the cores and memory for them."
+            )
+        elif spark.setting(sc, "spark.dynamicAllocation.cachedExecutorIdleTimeout"):
+            log.warning(
+                "Spark may release an executor that hosts a node, as it looks idle. Unset "
+                "spark.dynamicAllocation.cachedExecutorIdleTimeout, or make it longer than the training."
+            )
+
+    def _check_gpus(self) -> None:
+        sc = self._sc
+        per_task = float(spark.setting(sc, "spark.task.resource.gpu.amount") or 0)
+        per_executor = int(spark.setting(sc, "spark.executor.resource.gpu.amount") or 0)
+        if per_task and per_executor and not spark.is_dynamic(sc):
+            room = max(spark.live_executors(sc), spark.asked_executors(sc)) * (
+                per_executor // math.ceil(per_task)
+            )
+            needy = sum(role.job_name != "ps" for role in self._members.wanted)
+            if needy > room:
+                self._fail(f"{needy} nodes need GPUs of their own, and the executors have enough for {room}.")
+
+    def _start_on_driver(self, roles: list[Role]) -> None:
+        from pyspark import SparkFiles
+
+        from tfos_feed._node.launch import start
+
+        for role in roles:
+            if problem := start(self._settings, self._broadcasts, SparkFiles.getRootDirectory(), role=role):
+                self._fail(problem)
+
+    def _run_waves(self) -> Job | None:
+        sc, hub, members = self._sc, self._hub, self._members
+        task, tasks = _launch_task(self._settings, self._broadcasts), len(members.wanted)
+        job, first, fruitless = None, time.monotonic(), 0
+
+        def complete() -> bool:
+            return len(hub.nodes) == self._options.num_executors
+
+        def over() -> bool:
+            return complete() or bool(job and job.done.is_set())
+
+        while not (hub.failures or complete()):
+            spread = job is None or time.monotonic() - first < _SPREAD_SECONDS
+            members.executors, before = spark.live_executors(sc) if spread else 1, len(hub.nodes)
+            job = self._start_wave(sc.parallelize(range(tasks), tasks).mapPartitions(task))
+            refused = f" The last launch task was turned away: {members.refusal}." if members.refusal else ""
+            advice = refused or " Other jobs may be holding them all."
+            if not self._wait(over, "free task slots", advice) or complete():
+                break
+            problem = job.error_text or next(filter(None, job.value or ()), None)
+            fruitless = fruitless + 1 if len(hub.nodes) == before and "GPU" in members.refusal else 0
+            if problem:
+                self._fail(f"A launch task failed: {problem}")
+            elif fruitless >= _FRUITLESS_WAVES and not spark.is_dynamic(sc):
+                self._fail(f"No other GPU is on offer: {members.refusal}.")
+            elif time.monotonic() - self._began > self._options.reservation_timeout:
+                self._fail(f"Gave up after reservation_timeout: {members.refusal}.")
+            tasks = max(tasks, spark.task_slots(sc))
+        return job
+
+    def _start_wave(self, launches: Any) -> Job:
+        if spark.is_dynamic(self._sc):
+            # Spark does not release an executor that holds a cached block.
+            launches.persist()
+            self._coordinator.on_end.append(lambda: _unpersist(launches))
+        job = Job(
+            self._sc,
+            callers_properties(self._sc),
+            "starting nodes",
+            lambda _: launches.collect(),
+            self._hub.changed,
+        )
+        self._coordinator.on_end.append(lambda: job.cancel(grace=0))
+        return job
+
+    def _probe(self) -> None:
+        nodes = self._coordinator.nodes()
+        if self._hub.failures or len({node.offer.host for node in nodes}) < 2:
+            return
+        with self._hub.changed:
+            for target in nodes:
+                others = [node for node in nodes if node.offer.host != target.offer.host]
+                ports = {
+                    "TFOS_NODE_PORT": target.address,
+                    "TENSORFLOW_PORT": (target.offer.host, target.tf_port),
+                }
+                self._hub.tell(others[target.role.executor_id % len(others)], "probe", target.name, ports)
+        self._wait(lambda: all(node.probed for node in nodes), "the nodes to reach one another")
+
+    def _environment(self) -> Callable[[Role], dict[str, str]]:
+        sc, placed, spec = self._sc, self._members.placed, self._coordinator.cluster_spec()
+        cores = None if spark.is_on_one_host(sc) else spark.setting(sc, "spark.executor.cores")
+        chosen = {**sc.environment, **self._options.env}
+
+        def environment(role: Role) -> dict[str, str]:
+            threads = str(placement.threads(role, placed, int(cores) if cores else None))
+            env = {"OMP_NUM_THREADS": threads, "TF_NUM_INTRAOP_THREADS": threads}
+            if "TF_USE_LEGACY_KERAS" in os.environ:
+                env["TF_USE_LEGACY_KERAS"] = os.environ["TF_USE_LEGACY_KERAS"]
+            env = {name: chosen.get(name, value) for name, value in env.items()}
+            if not self._options.part_of:
+                env["TF_CONFIG"] = placement.tf_config(role, spec)
+            gpus = placement.gpus(role, placed)
+            if gpus is not None:
+                env["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
+            if gpus == () and role.job_name != "ps" and "CUDA_VISIBLE_DEVICES" not in self._options.env:
+                log.warning(
+                    "%s gets no GPU, as its host has fewer GPUs than nodes. Use fewer nodes, or share on purpose "
+                    "with env={'CUDA_VISIBLE_DEVICES': ...}.",
+                    role.name,
+                )
+            return {**env, **self._options.env}
+
+        return environment
+
+
+def _unpersist(rdd: Any) -> None:
+    with contextlib.suppress(Exception):  # The context may have stopped, and its blocks with it.
+        rdd.unpersist()

@@ -1,0 +1,143 @@
+"""Files between the workers and Spark's file systems, a piece at a time. What is published is whole."""
+
+import contextlib
+import pickle
+import posixpath
+import secrets
+import tempfile
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from tfos_feed._driver.storage import Storage
+from tfos_feed._wire import files
+from tfos_feed._wire.rpc import Peer, remote
+
+_swapping = threading.Lock()
+
+
+class Publication:
+    """Gathers files in a hidden folder inside the target, and moves them into place when all are there.
+
+    Each top-level file or folder replaces the one of its name. Whatever else the target holds stays.
+    """
+
+    def __init__(self, storage: Storage, uri: str) -> None:
+        self._made: list[str] = []
+        self._file = contextlib.ExitStack()
+        self._write: Callable[[Any], object] | None = None
+        self._committed = False
+        try:
+            self.files, self.target = storage.resolve(uri)
+            self._hidden = f"{self.target}/_tfos_feed-{secrets.token_hex(6)}"
+            self.staged = f"{self._hidden}/new"
+            folder = self.target
+            while (found := self.files.stat(folder)) is None and "/" in folder:
+                self._made.append(folder)
+                folder = posixpath.dirname(folder)
+            if found and not found.is_folder:
+                raise NotADirectoryError(f"{folder} is a file")
+            self.files.make_folder(self.staged)
+        except OSError as error:
+            raise OSError(f"Cannot write to {uri}: {error}") from None
+        storage.warn_if_lost_with_driver(self.target)
+
+    def add(self, relative: str, is_folder: bool) -> None:
+        self._file.close()
+        if is_folder:
+            self.files.make_folder(f"{self.staged}/{relative}")
+        else:
+            self._write = self._file.enter_context(self.files.writer(f"{self.staged}/{relative}"))
+
+    def write(self, data: Any) -> None:
+        assert self._write
+        self._write(data)
+
+    def commit(self) -> None:
+        self._file.close()
+        fs, old = self.files, f"{self._hidden}/old"
+        fs.make_folder(old)
+        with _swapping, contextlib.ExitStack() as undo:
+            for entry in fs.list(self.staged):
+                place = f"{self.target}/{entry.name}"
+                moves = [(place, f"{old}/{entry.name}")] if fs.stat(place) else []
+                for source, target in [*moves, (f"{self.staged}/{entry.name}", place)]:
+                    fs.rename(source, target)
+                    undo.callback(fs.rename, target, source)
+            undo.pop_all()
+        self._committed = True
+
+    def close(self) -> None:
+        with contextlib.suppress(OSError):
+            self._file.close()
+        with contextlib.suppress(OSError):
+            self.files.delete(self._hidden)
+            with _swapping:
+                for folder in [] if self._committed else self._made:
+                    if not self.files.list(folder):
+                        self.files.delete(folder)
+
+
+def check_writable(storage: Storage, uri: str, argument: str) -> None:
+    try:
+        Publication(storage, uri).close()
+    except OSError as error:
+        raise ValueError(f"{argument}: {error}") from None
+
+
+@contextlib.contextmanager
+def output_dir(uri: str, publishes: bool) -> Iterator[str]:
+    """`ctx.output_dir` for a process that is no worker. It uses the Spark context, if there is one."""
+    from pyspark import SparkContext
+
+    with tempfile.TemporaryDirectory(prefix="tfos_feed-") as folder:
+        if not publishes:
+            yield folder
+            return
+        with contextlib.closing(Publication(Storage(SparkContext._active_spark_context), uri)) as publication:
+            yield folder
+            for relative, pieces in files.walk(folder):
+                publication.add(relative, is_folder=pieces is None)
+                for piece in pieces or ():
+                    publication.write(piece)
+            publication.commit()
+
+
+class Transfers:
+    """A transfer is tied to its connection, so that a killed worker's is undone."""
+
+    def __init__(self, storage: Storage) -> None:
+        self._storage = storage
+
+    @remote
+    def upload(self, peer: Peer, uri: str) -> None:
+        peer.state = Publication(self._storage, uri)
+        peer.on_close.callback(peer.state.close)
+
+    @remote
+    def upload_add(self, peer: Peer, relative: str, is_folder: bool) -> None:
+        peer.state.add(relative, is_folder)
+
+    @remote
+    def upload_write(self, peer: Peer, data: Any) -> None:
+        peer.state.write(data)
+
+    @remote
+    def upload_end(self, peer: Peer, commit: bool) -> None:
+        with peer.on_close.pop_all():
+            if commit:
+                peer.state.commit()
+
+    @remote
+    def listing(self, peer: Peer, uri: str) -> list[tuple[str, str, bool]]:
+        return [(relative, entry.name, entry.is_folder) for relative, entry in self._storage.walk(uri)]
+
+    @remote
+    def download(self, peer: Peer, uri: str, relative: str) -> None:
+        fs, root = self._storage.resolve(uri)
+        peer.state = fs.read(root + relative)
+        peer.on_close.callback(peer.state.close)
+
+    @remote
+    def download_piece(self, peer: Peer) -> pickle.PickleBuffer:
+        return pickle.PickleBuffer(next(peer.state, b""))

@@ -1,0 +1,87 @@
+"""`testing.run_in_process`: the real coordinator, feeder, node and worker, as threads of one process."""
+
+import contextlib
+import math
+import os
+import tempfile
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from tfos_feed._core.messages import Form, Name, Offer, WorkerSetup
+from tfos_feed._core.options import ClusterOptions
+from tfos_feed._driver import outcome
+from tfos_feed._driver.checkpoints import Checkpoints
+from tfos_feed._driver.coordinator import Coordinator, Site
+from tfos_feed._driver.feeding import TrainCall
+from tfos_feed._driver.sources import FeedTask
+from tfos_feed._driver.storage import Storage
+from tfos_feed._feeder import chunks, training
+from tfos_feed._node.manager import NodeManager
+from tfos_feed._wire import from_rows, transport
+from tfos_feed._wire.rpc import Client, Server
+from tfos_feed._worker.context import Context
+from tfos_feed._worker.link import Link
+
+_HOST = "127.0.0.1"
+_FOR_EVER = 1e6  # A debugger may hold every thread for as long as it likes.
+
+
+class _ListSource:
+    def __init__(self, rows: list[Any]) -> None:
+        self._rows = rows
+
+    def check(self, form: Form) -> None:
+        """Only the rows themselves can tell."""
+
+    def feed(self, task: FeedTask) -> None:
+        training.deal(
+            task.route, task.run, 0, chunks.of_rows(self._rows, task.form, 1, task.route.chunk_bytes)
+        )
+
+    def count(self) -> int:
+        return len(self._rows)
+
+    def columns(self) -> list[Name]:
+        return from_rows.names_of(self._rows[0]) if self._rows else []
+
+
+def run(map_fun: Callable[[Any, Any], Any], tf_args: Any, rows: list[Any], num_epochs: int) -> Any:
+    options, storage = ClusterOptions(1), Storage(None)
+    role = options.roles[0]
+    with contextlib.ExitStack() as stack:
+        folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="tfos_feed-"))
+        checkpoints = Checkpoints(storage, os.path.join(folder, "checkpoints"))
+        coordinator = Coordinator(Site(None, options, b"", storage, checkpoints, patience=_FOR_EVER), 0)
+        stack.callback(coordinator.abort, "map_fun has ended.")
+        manager = NodeManager(0, options.queues, options.queue_bytes, folder)
+        listener = transport.bind(_HOST, range(1), "")
+        address = listener.getsockname()
+        server = Server(coordinator.key, [listener], manager, manager.queues, manager.scoring)
+        stack.callback(server.close)
+        control = Client(coordinator.address, coordinator.key, None)
+        control.call("offer", Offer(_HOST, "driver"), role)
+        control.call("register", role, address, 0, 0, os.getpid())
+        threading.Thread(target=_take_orders, args=(control, manager, server), daemon=True).start()
+        coordinator.start_workers(lambda _: {})
+        coordinator.feeding.begin(TrainCall(_ListSource(rows), None, "input", num_epochs, math.inf))
+        coordinator.no_more_work()
+        link = Link(WorkerSetup(coordinator.key, coordinator.address, address, role.name, folder))
+        stack.callback(link.close)
+        try:
+            return Context(link)._call(map_fun, tf_args)
+        except Exception:
+            # A failure of the feed reaches `map_fun` as a closed connection, or wrapped by TensorFlow.
+            cause = coordinator.hub.cause
+            if link.reported or cause:
+                raise link.reported or outcome.to_error(cause, []) from None  # type: ignore[arg-type]
+            raise
+
+
+def _take_orders(control: Client, manager: NodeManager, server: Server) -> None:
+    with control, contextlib.closing(server), contextlib.suppress(transport.LinkError):
+        while True:
+            for order in control.call("beat", manager.status(), []):
+                if order.name == "stop":
+                    return
+                getattr(manager, f"on_{order.name}", lambda *_: None)(*order.args)

@@ -1,0 +1,76 @@
+"""An exception as a failure record, with a hint where we know a likely cure."""
+
+import contextlib
+import gc
+import pickle
+import resource
+import sys
+import traceback
+
+from tfos_feed._core import failures
+from tfos_feed._core.failures import Failure
+from tfos_feed.errors import DataError
+
+ESTIMATOR_IS_GONE = (
+    "TensorFlow has removed tf.estimator and its cluster servers. Build a Keras model under "
+    "ctx.strategy().scope(), and call fit with feed.dataset()."
+)
+
+
+def stock_strategy_exists() -> bool:
+    stock = ("CollectiveAllReduceStrategy", "MultiWorkerMirroredStrategy", "ParameterServerStrategyV2")
+    return any(type(each).__name__ in stock for each in gc.get_objects())
+
+
+def for_exception(node: str, error: BaseException) -> Failure:
+    trace = "".join(traceback.format_exception(error))
+    if isinstance(error, DataError):
+        return Failure("data", f"{error} (In {node}.)", node, trace)
+    text = "\n".join([f"{type(error).__name__}: {_message(error)}", *_hints(error, trace)])
+    classes = tuple(f"{kind.__module__}.{kind.__qualname__}" for kind in type(error).__mro__)
+    return Failure("raised", text, node, trace, classes, _pickled(error))
+
+
+def for_loading(node: str, error: BaseException) -> Failure:
+    raised = for_exception(node, error)
+    text = (
+        f"{node} cannot load map_fun or tf_args: {raised.text}\nA module that they use has to be installed on "
+        f"the executors, or be shipped with --py-files or sc.addPyFile.\n\n{raised.traceback}"
+    )
+    return Failure("startup", text, node, pickled=raised.pickled)
+
+
+def _message(error: BaseException) -> str:
+    with contextlib.suppress(Exception):
+        return str(error)
+    return "(its text cannot be shown)"
+
+
+def _pickled(error: BaseException) -> bytes | None:
+    from pyspark import cloudpickle
+
+    with contextlib.suppress(Exception):
+        data: bytes = cloudpickle.dumps(error)
+        # Many exceptions with an __init__ of their own pickle, and then fail or change when they are loaded.
+        if str(pickle.loads(data)) == str(error):
+            return data
+    return None
+
+
+def _hints(error: BaseException, trace: str) -> list[str]:
+    hints = []
+    if (
+        isinstance(error, AttributeError | ImportError)
+        and "tensorflow" in trace
+        and "estimator" in str(error)
+    ):
+        hints.append(ESTIMATOR_IS_GONE)
+    if "/keras/src/" in trace and "tensorflow" in sys.modules and stock_strategy_exists():
+        hints.append(
+            "Keras 3 cannot fit under TensorFlow's own MultiWorkerMirroredStrategy. Use ctx.strategy() in its "
+            "place, or Keras 2 with tf_keras and TF_USE_LEGACY_KERAS=1."
+        )
+    limit, _ = resource.getrlimit(resource.RLIMIT_AS)
+    if limit != resource.RLIM_INFINITY:
+        hints.append(failures.describe_memory_limit(limit))
+    return hints

@@ -1,0 +1,172 @@
+"""`ctx`, the second argument of `map_fun`."""
+
+import contextlib
+import getpass
+import os
+import re
+import socket
+import sys
+import tempfile
+from collections.abc import Callable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any, ClassVar, NoReturn
+
+from tfos_feed._wire import files
+from tfos_feed._wire.frames import Payload
+from tfos_feed._worker.blame import ESTIMATOR_IS_GONE
+from tfos_feed._worker.feed import DataFeed, NodeManager
+from tfos_feed._worker.link import Link
+
+if TYPE_CHECKING:
+    from tfos_feed._worker.strategy import Strategies
+
+
+def absolute_path(default_fs: str, working_dir: str, path: str) -> str:
+    if re.match(r"[a-zA-Z][\w+.-]*:/", path):
+        return path
+    if path.startswith("/"):
+        return default_fs + path
+    if default_fs.startswith("file:"):
+        return f"file://{working_dir.rstrip('/')}/{path}"
+    home = f"/user/{getpass.getuser()}" if default_fs.startswith(("hdfs:", "viewfs:")) else ""
+    return f"{default_fs}{home}/{path}"
+
+
+class Context:
+    """docs/api.md describes every attribute."""
+
+    _current: ClassVar["Context | None"] = None
+
+    def __init__(self, link: Link) -> None:
+        briefing, role = link.briefing, link.briefing.role
+        self._link = link
+        self._made_strategies: Strategies | None = None
+        self._saved_epoch = 0
+        self.executor_id = self.worker_num = role.executor_id
+        self.job_name, self.task_index = role.job_name, role.task_index
+        self.cluster_spec, self.num_workers = briefing.cluster_spec, briefing.workers
+        self.defaultFS, self.working_dir = briefing.default_fs, briefing.working_dir
+        self.rank, self.is_chief = role.rank, role.rank == 0
+        self.attempt = briefing.attempt
+        self.mgr = NodeManager(link, self._strategies)
+        self.tmp_socket = socket.socket(fileno=link.setup.tf_socket) if link.setup.tf_socket >= 0 else None
+
+    def get_data_feed(
+        self,
+        train_mode: bool = True,
+        qname_in: str = "input",
+        qname_out: str = "output",
+        input_mapping: Mapping[str, str] | None = None,
+    ) -> DataFeed:
+        return DataFeed(self.mgr, train_mode, qname_in, qname_out, input_mapping)
+
+    def absolute_path(self, path: str) -> str:
+        return absolute_path(self.defaultFS, self.working_dir, os.fspath(path))
+
+    def release_port(self) -> None:
+        if self.tmp_socket is not None:
+            self.tmp_socket.close()
+            self.tmp_socket = None
+
+    def start_cluster_server(self, num_gpus: int = 1, rdma: bool = False) -> NoReturn:
+        raise NotImplementedError(ESTIMATOR_IS_GONE)
+
+    def export_saved_model(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise NotImplementedError(
+            "TensorFlow has removed sessions. Use compat.export_saved_model(model, ...)."
+        )
+
+    def strategy(self) -> Any:
+        """The `tf.distribute` strategy for this cluster, under which Keras 3 works."""
+        return self._strategies().get()
+
+    def local_model(self, model: Any) -> Any:
+        """A copy outside the strategy, which one worker alone can evaluate or predict with."""
+        from tfos_feed._worker.local_model import copy_outside_strategy
+
+        return copy_outside_strategy(model, self._link.setup.folder)
+
+    @contextlib.contextmanager
+    def output_dir(self, uri: str | os.PathLike[str]) -> Iterator[str]:
+        """A local folder, whose content the chief publishes to `uri` when the block succeeds."""
+        with self._output_dir(os.fspath(uri), self.is_chief) as folder:
+            yield folder
+
+    def input_path(self, uri: str | os.PathLike[str]) -> str:
+        """A local copy of a file or folder that Spark can read. It lasts as long as the node."""
+        link = self._link
+        with link.coordinator.connect() as client:
+            return files.download(client, os.fspath(uri), tempfile.mkdtemp(dir=link.setup.folder), link.tick)
+
+    def report(self, values: Mapping[str, Any]) -> bool:
+        """Sends a dict to the driver's `on_report`. False once the driver has stopped the training."""
+        if not isinstance(values, Mapping):
+            raise TypeError(f"ctx.report takes a dict, not {type(values).__name__}.")
+        link = self._link
+        link.saving += 1
+        try:
+            stop = link.coordinator.call(
+                "report", link.name, Payload.of({k: _plain(v) for k, v in values.items()})
+            )
+        finally:
+            link.saving -= 1
+        if stop and link.rank is not None:
+            link.gate.halt()
+        return not stop
+
+    def report_callback(self) -> Any:
+        """A Keras callback that reports each epoch's logs, and ends `fit` when the driver says so."""
+        from tfos_feed._worker.callbacks import ReportCallback
+
+        return ReportCallback(self._link, self.report)
+
+    def checkpoint_callback(self) -> Any:
+        """A Keras callback that saves to, and resumes from, `checkpoint_dir`."""
+        from tfos_feed._worker.callbacks import CheckpointCallback
+
+        return CheckpointCallback(self)
+
+    @contextlib.contextmanager
+    def _output_dir(self, uri: str, publishes: bool) -> Iterator[str]:
+        link = self._link
+        with contextlib.ExitStack() as stack:
+            link.saving += 1
+            stack.callback(link.tick)
+            stack.callback(lambda: setattr(link, "saving", link.saving - 1))
+            folder = stack.enter_context(tempfile.TemporaryDirectory(dir=link.setup.folder))
+            if not publishes:
+                yield folder
+                return
+            upload = stack.enter_context(
+                files.upload(stack.enter_context(link.coordinator.connect()), uri, link.tick)
+            )
+            yield folder
+            upload.folder(folder)
+
+    def _strategies(self) -> "Strategies":
+        if self._made_strategies is None:
+            from tfos_feed._worker.strategy import Strategies
+
+            self._made_strategies = Strategies(self._link, self.release_port)
+        return self._made_strategies
+
+    def _call(self, map_fun: Callable[[Any, "Context"], Any], tf_args: Any) -> Any:
+        argv, value = sys.argv, None
+        Context._current = self
+        if isinstance(tf_args, list):
+            sys.argv = tf_args
+        try:
+            value = map_fun(tf_args, self)
+        except SystemExit as ending:
+            if ending.code not in (0, None):
+                raise
+        finally:
+            sys.argv, Context._current = argv, None
+        self.mgr._rows.scoring.finish(wait=False)
+        self.mgr._intake.leave(for_good=True)
+        return value
+
+
+def _plain(value: Any) -> Any:
+    """Tensors as numbers or arrays, so that the driver needs no TensorFlow to read them."""
+    value = value.numpy() if hasattr(value, "numpy") else value
+    return value.item() if getattr(value, "shape", None) == () else value

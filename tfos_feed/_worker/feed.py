@@ -1,0 +1,250 @@
+"""The feed, as `map_fun` sees it."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any
+
+from tfos_feed._core import dealing, options, steps
+from tfos_feed._core.messages import Name, Round
+from tfos_feed._wire import from_rows
+from tfos_feed._wire.queues import Manager
+from tfos_feed._worker import reading
+from tfos_feed._worker.intake import Intake
+from tfos_feed._worker.link import Link
+from tfos_feed._worker.request import Request
+from tfos_feed._worker.rows import ClusterRows, QueueRows
+from tfos_feed._worker.shaping import Block, Shaper
+from tfos_feed.errors import ClusterError, DataError
+
+if TYPE_CHECKING:
+    from tfos_feed._worker.strategy import Strategies
+
+_MOST_EMPTY_PASSES = 100_000
+
+
+class NodeManager(Manager):
+    """`ctx.mgr`. All feeds that are made from it share one place in the data."""
+
+    def __init__(self, link: Link, strategies: Callable[[], "Strategies"]) -> None:
+        super().__init__(link.node)
+        self._intake = Intake(link)
+        self._rows = ClusterRows(self, self._intake)
+        self._strategies = strategies
+        self.set("state", "running")
+
+
+class Batches:
+    """What the training rows and the validation rows have in common."""
+
+    def __init__(self, mgr: Manager, qname: str) -> None:
+        self._mgr, self._qname = mgr, qname
+
+    def batches(
+        self,
+        batch_size: int,
+        *,
+        columns: Any = None,
+        drop_remainder: bool = False,
+        shuffle: int = 0,
+        seed: int | None = None,
+        fill_null: Any = None,
+        dtypes: Any = None,
+        pad: Any = None,
+    ) -> Iterator[Any]:
+        """One pass, as NumPy batches. The first read opens it."""
+        request = Request(batch_size, columns, drop_remainder, shuffle, seed, fill_null, dtypes, pad)
+        shaper = Shaper(request)
+        return (shaper.batch(block) for block in self._read(request, shaper, looking=False))
+
+    def dataset(
+        self,
+        batch_size: int,
+        *,
+        columns: Any = None,
+        drop_remainder: bool = False,
+        shuffle: int = 0,
+        seed: int | None = None,
+        fill_null: Any = None,
+        dtypes: Any = None,
+        pad: Any = None,
+        map: Callable[..., Any] | None = None,
+    ) -> Any:
+        """The same as a `tf.data.Dataset`; each iteration is one pass. `map` is applied to each row."""
+        request = Request(batch_size, columns, drop_remainder, shuffle, seed, fill_null, dtypes, pad)
+        options.optional_function("map", map)
+        from tfos_feed._worker import dataset
+
+        self._node._strategies().prepare()
+        self._round()
+        return dataset.build(
+            self._intake.link, request, self._read, self._known_steps, map, self._on_training
+        )
+
+    @property
+    def _node(self) -> NodeManager:
+        if not isinstance(self._mgr, NodeManager):
+            raise ClusterError(
+                "Only next_batch works on a Manager of your own. Use ctx.mgr, or ctx.get_data_feed()."
+            )
+        return self._mgr
+
+    @property
+    def _intake(self) -> Intake:
+        return self._node._intake
+
+    def _round(self) -> Round:
+        """The current `train` call, waiting for the first."""
+        self._wait_for_work()
+        if self._intake.round is None:
+            if self._node._rows.scoring.has_rows:
+                raise DataError(
+                    "The driver has called inference(), whose rows are read with next_batch or batches."
+                )
+            raise DataError("There are no rows: the feed has ended before any call to train().")
+        self._intake.check_queue(self._qname)
+        return self._intake.round
+
+    def _wait_for_work(self) -> None:
+        rows, items = self._node._rows, list[Any]()
+        if self._intake.round is None and not (rows.scoring.has_rows or rows.done):
+            rows.wait(self._qname, items)
+        if items:
+            raise DataError("Items that user code puts on a queue are read with next_batch.")
+
+    def _read(self, request: Request, shaper: Shaper, looking: bool) -> Iterator[Block]:
+        self._round()
+        yield from reading.validation(self._intake, request, shaper)
+
+    def _known_steps(self, request: Request) -> int | None:
+        totals = reading.validation_share(self._intake, request).totals or ()
+        return steps.plan(totals, 0, request.batch_size, request.drop_remainder).steps
+
+    def _on_training(self) -> None:
+        """Called when a dataset has given more than a look."""
+
+
+class DataFeed(Batches):
+    """A worker's rows. docs/api.md describes every method."""
+
+    def __init__(
+        self,
+        mgr: Manager,
+        train_mode: bool = True,
+        qname_in: str = "input",
+        qname_out: str = "output",
+        input_mapping: Mapping[str, str] | None = None,
+    ) -> None:
+        if mgr.get_queue(qname_in) is None:
+            raise ValueError(f"There is no queue {qname_in!r}: name it in TFCluster.run(..., queues=...).")
+        super().__init__(mgr, qname_in)
+        self.mgr, self.train_mode, self.qname_in, self.qname_out = mgr, train_mode, qname_in, qname_out
+        self.input_tensors = (
+            None if input_mapping is None else [input_mapping[c] for c in sorted(input_mapping)]
+        )
+        self.validation = Batches(mgr, qname_in)
+        self._rows = mgr._rows if isinstance(mgr, NodeManager) else QueueRows(mgr)
+        self._empty_passes = 0
+
+    @property
+    def num_epochs(self) -> int:
+        return self._round().epochs_wanted(as_rows=False)
+
+    @property
+    def columns(self) -> list[Name]:
+        self._round()
+        return list(self._intake.fact("columns"))
+
+    @property
+    def num_rows(self) -> int:
+        self._round()
+        rows, self._intake.counted = int(self._intake.fact("count")), True
+        return rows
+
+    def steps_per_epoch(self, batch_size: int, drop_remainder: bool = False) -> int:
+        options.whole("batch_size", batch_size, 1)
+        return self._steps(self.num_rows, batch_size, drop_remainder)
+
+    def next_round(self) -> bool:
+        """Waits for another `train` call (True), or for `shutdown` (False)."""
+        intake = self._intake
+        intake.leave(for_good=True)
+        return not intake.link.terminated and intake.wait(None)[0] == "round"
+
+    def adapt(self, layers: Mapping[Any, Any], *, fill_null: Any = None) -> None:
+        """Adapts Keras preprocessing layers to all rows, with the same state on every worker."""
+        from tfos_feed._worker import adapting
+
+        self._round()
+        adapting.adapt(self._intake, layers, fill_null)
+
+    def next_batch(self, batch_size: int) -> Any:
+        """Up to `batch_size` rows as they were sent; with an `input_mapping`, a dict of lists."""
+        if type(batch_size) is not int or batch_size < 1:
+            batch_size = options.whole("batch_size", batch_size, 1)
+        rows = self._rows.next_batch(batch_size, self.qname_in, self.train_mode)
+        if self.input_tensors is None:
+            return rows
+        try:
+            return {tensor: [row[at] for row in rows] for at, tensor in enumerate(self.input_tensors)}
+        except (LookupError, TypeError):
+            raise DataError(
+                f"input_mapping needs rows with the {len(self.input_tensors)} columns by position."
+            ) from None
+
+    @property
+    def done_feeding(self) -> bool:
+        return self._rows.should_stop()
+
+    @done_feeding.setter
+    def done_feeding(self, done: bool) -> None:
+        self._rows.done = done
+
+    def should_stop(self) -> bool:
+        return self._rows.should_stop()
+
+    def batch_results(self, results: Iterable[Any]) -> None:
+        """One result for each row that was read, in the same order."""
+        if isinstance(results, Mapping):
+            raise DataError(
+                "batch_results takes one result for each row, and a dict of outputs is not that: zip its values."
+            )
+        listed = list(results.numpy() if hasattr(results, "numpy") else results)
+        if listed:
+            self._rows.batch_results(
+                [r.numpy() for r in listed] if hasattr(listed[0], "numpy") else listed, self.qname_out
+            )
+
+    def terminate(self) -> None:
+        """This worker wants no more rows. Works from any thread."""
+        self._rows.terminate(self.qname_in)
+
+    def _read(self, request: Request, shaper: Shaper, looking: bool) -> Iterator[Block]:
+        link = self._intake.link
+        if link.gate.reached:
+            self._intake.terminate()
+        if link.terminated:
+            self._empty_passes += 1
+            if self._empty_passes > _MOST_EMPTY_PASSES:
+                raise ClusterError(
+                    "The feed has been stopped, and map_fun keeps opening passes. Check feed.should_stop()."
+                )
+            return
+        self._wait_for_work()
+        if self._intake.round is None and (self._node._rows.scoring.has_rows or not self.train_mode):
+            while rows := self._rows.next_batch(request.batch_size, self.qname_in, False):
+                yield shaper.shape(from_rows.convert(rows, request.form("train")))
+            return
+        self._round()
+        yield from reading.training(self._intake, request, shaper, looking)
+
+    def _known_steps(self, request: Request) -> int | None:
+        rows = self._intake.link.coordinator.call("counted", self._round().number)
+        self._intake.counted |= rows is not None
+        return None if rows is None else self._steps(rows, request.batch_size, request.drop_remainder)
+
+    def _steps(self, rows: int, batch_size: int, drop_remainder: bool) -> int:
+        workers = self._intake.link.briefing.workers
+        dealing.check_enough(rows, workers)
+        return steps.steps_per_epoch(rows, workers, batch_size, drop_remainder)
+
+    def _on_training(self) -> None:
+        self._node._strategies().warn_if_separate()

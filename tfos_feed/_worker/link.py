@@ -1,0 +1,119 @@
+"""A worker's connections, and the thread that tells the coordinator how it is getting on."""
+
+import contextlib
+import dataclasses
+import logging
+import os
+import re
+import sys
+import threading
+import time
+from collections import Counter
+from collections.abc import Iterator
+from types import FrameType
+from typing import Any
+
+from tfos_feed._core.messages import BEAT, Briefing, Tally, WorkerSetup, WorkerStatus
+from tfos_feed._wire.frames import Payload
+from tfos_feed._wire.rpc import Pool
+from tfos_feed._wire.transport import LinkError
+from tfos_feed._worker import blame
+from tfos_feed._worker.gate import Gate
+
+log = logging.getLogger("tfos_feed")
+
+_COLLECTIVE = re.compile(r"tensorflow/.*(cross_device_|collective_)\w+\.py$")
+
+
+class Link:
+    def __init__(self, setup: WorkerSetup) -> None:
+        self.setup, self.name = setup, setup.name
+        self.coordinator = Pool(setup.coordinator, setup.key)
+        self.node = Pool(setup.node, setup.key)
+        self.briefing: Briefing = self.coordinator.call("hello", setup.name, os.getpid())
+        self.rank = self.briefing.role.rank
+        self.gate = Gate(lambda position: max(self.gather("stop", position)))
+        self.progress = 0
+        self.seat: tuple[int, Tally] | None = None
+        self.terminated = False
+        self.saving = 0
+        self.reported: BaseException | None = None
+        self._starving: set[int] = set()
+        self._gathers: Counter[str] = Counter()
+        self._warned: set[str] = set()
+        self._main = threading.get_ident()
+        self._stuck: tuple[FrameType, int, float] | None = None
+        self._closed = threading.Event()
+        threading.Thread(target=self._tell_status, name="tfos_feed status", daemon=True).start()
+
+    def tick(self) -> None:
+        self.progress += 1
+
+    @contextlib.contextmanager
+    def starving(self) -> Iterator[None]:
+        """Around a wait for rows."""
+        self._starving.add(threading.get_ident())
+        try:
+            yield
+        finally:
+            self._starving.discard(threading.get_ident())
+
+    def gather(self, topic: str, value: Any) -> list[Any]:
+        """Every running worker's value, in rank order. All have to call it equally often for a topic."""
+        self._gathers[topic] += 1
+        values = self.coordinator.call("gather", (topic, self._gathers[topic]), self.rank, Payload.of(value))
+        return [values[rank].open() for rank in sorted(values)]
+
+    def warn(self, text: str) -> None:
+        if text not in self._warned:
+            self._warned.add(text)
+            log.warning("Warning: %s", text)
+
+    def fail(self, error: BaseException) -> None:
+        """Only the first counts, so an error can be reported before TensorFlow wraps or swallows it."""
+        if self.reported is None:
+            self.reported = error
+            self.coordinator.call("failed", blame.for_exception(self.name, error))
+
+    def close(self) -> None:
+        self._closed.set()
+        self.coordinator.close()
+        self.node.close()
+
+    def _tell_status(self) -> None:
+        seen, since, halting = 0, time.monotonic(), False
+        with contextlib.suppress(LinkError), self.coordinator.connect() as client:
+            while not self._closed.wait(BEAT):
+                now, (pass_id, tally) = time.monotonic(), self.seat or (None, Tally())
+                if self.progress != seen:
+                    seen, since = self.progress, now
+                status = WorkerStatus(
+                    seen, pass_id, tally, bool(self._starving), self.saving > 0, self.terminated
+                )
+                if now - since > 1:
+                    status = self._with_main_thread(status, now)
+                else:
+                    self._stuck = None
+                if client.call("status", self.name, status) and not halting and self.rank is not None:
+                    halting = True
+                    threading.Thread(target=self.gate.halt, daemon=True).start()
+
+    def _with_main_thread(self, status: WorkerStatus, now: float) -> WorkerStatus:
+        top = sys._current_frames().get(self._main)
+        if top is None or "/tensorflow/" not in top.f_code.co_filename:
+            self._stuck = None
+            return status
+        if not self._stuck or self._stuck[:2] != (top, top.f_lasti):
+            self._stuck = top, top.f_lasti, now
+        return dataclasses.replace(
+            status,
+            op_seconds=now - self._stuck[2],
+            in_collective=any(_COLLECTIVE.search(frame.f_code.co_filename) for frame in outwards(top)),
+            serving=top.f_code.co_filename.endswith("server_lib.py") and top.f_code.co_name == "join",
+        )
+
+
+def outwards(frame: FrameType | None) -> Iterator[FrameType]:
+    while frame:
+        yield frame
+        frame = frame.f_back

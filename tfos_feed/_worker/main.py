@@ -1,0 +1,86 @@
+"""The worker's process: takes on the task's surroundings, runs `map_fun`, and says how that ended."""
+
+import atexit
+import contextlib
+import faulthandler
+import logging
+import os
+import pickle
+import sys
+import threading
+from typing import Any
+
+from tfos_feed._core.failures import Failure
+from tfos_feed._core.messages import STACK_SIGNAL, WorkerSetup
+from tfos_feed._wire import prctl
+from tfos_feed._worker import blame
+from tfos_feed._worker.context import Context
+from tfos_feed._worker.link import Link
+
+
+def main() -> None:
+    prctl.die_with_parent()
+    setup: WorkerSetup = pickle.load(sys.stdin.buffer)
+    stacks = os.open(setup.stacks, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+    faulthandler.enable(stacks)
+    faulthandler.register(STACK_SIGNAL, stacks)
+    link = Link(setup)
+    _log_at(link.briefing.log_level)
+    try:
+        _be_like_a_task(setup)
+        map_fun, tf_args = pickle.loads(link.briefing.program)
+    except BaseException as error:
+        link.coordinator.call("failed", blame.for_loading(setup.name, error))
+    else:
+        link.coordinator.call("loaded", setup.name)
+        _run(link, map_fun, tf_args)
+    # Peers may still need this process: TensorFlow's coordination service lives in the chief.
+    link.node.call("wait_for_release")
+    _exit()
+
+
+def _run(link: Link, map_fun: Any, tf_args: Any) -> None:
+    from pyspark import cloudpickle
+
+    context = Context(link)
+    try:
+        value = context._call(map_fun, tf_args)
+    except BaseException as error:
+        return link.fail(error)
+    try:
+        result = cloudpickle.dumps(value)
+    except Exception as error:
+        text = f"{type(error).__name__}: the value that map_fun returned cannot be pickled: {error}"
+        return link.coordinator.call("failed", Failure("raised", text, link.name))
+    _flush()
+    link.coordinator.call("returned", link.name, result)
+
+
+def _log_at(level: int) -> None:
+    """The driver's level, with no handler, so that `logging.basicConfig` in `map_fun` still works."""
+    logging.root.setLevel(level)
+    if logging.lastResort:
+        logging.lastResort.setLevel(level)
+
+
+def _be_like_a_task(setup: WorkerSetup) -> None:
+    from pyspark import Broadcast, SparkFiles
+
+    SparkFiles._root_directory, SparkFiles._is_running_on_worker = setup.spark_files, True
+    registry = sys.modules[Broadcast.__module__]._broadcastRegistry
+    registry.update({number: Broadcast(path=path) for number, path in setup.broadcasts.items()})
+
+
+def _flush() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(Exception):
+            stream.flush()
+
+
+def _exit() -> None:
+    """Python's own ending, but not TensorFlow's, which waits for peers that are leaving too."""
+    with contextlib.suppress(Exception):
+        threading._shutdown()  # type: ignore[attr-defined]
+    atexit._run_exitfuncs()
+    _flush()
+    os._exit(0)

@@ -1,0 +1,177 @@
+"""From a stripe's columns to what was asked for: cast, chosen, stacked and padded."""
+
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tfos_feed._core import nest
+from tfos_feed._core.nest import Path
+from tfos_feed._wire import columns
+from tfos_feed._worker.request import Declared, Request
+from tfos_feed.errors import DataError
+
+Block = list[np.ndarray]  # The same rows of each column in a batch.
+
+
+@dataclass
+class _Leaf:
+    path: Path
+    column: np.ndarray
+
+
+class Shaper:
+    """It remembers each column's dtype and shape, so that they change only when a value needs it."""
+
+    def __init__(self, request: Request, like: "Shaper | None" = None) -> None:
+        """With `like`, the columns come in that one's order, whichever row is first."""
+        self._request = request
+        self._like: dict[Path, np.ndarray] = {}
+        self._ragged: set[Path] = set()
+        self._template: Any = like._template if like else None
+        self.paths: list[Path] = []
+        self.pads: list[Any] = []
+        self.build: Callable[[Sequence[Any]], Any] = list
+
+    def shape(self, stripe: Any) -> Block:
+        found = dict(nest.leaves(stripe))
+        first = not self.paths
+        if self._template is None:
+            self._template = nest.transform(lambda *_: 0, stripe)
+            self._check_names(list(found))
+        elif found.keys() != (expected := dict(nest.leaves(self._template))).keys():
+            before, now = ([nest.dotted(path) for path in paths] for paths in (expected, found))
+            raise DataError(f"The rows differ in their fields: {before} in some, {now} in others.")
+        whole = nest.transform(lambda path, _: _Leaf(path, self._conform(path, found[path])), self._template)
+        chosen = whole if self._request.columns is None else self._select(self._request.columns, whole)
+        leaves = [leaf for _, leaf in nest.leaves(chosen)]
+        if first:
+            positions = itertools.count()
+            self.build = nest.builder(nest.transform(lambda *_: next(positions), chosen))
+            self.paths = [leaf.path for leaf in leaves]
+            self.pads = [self._pad_for(leaf) if leaf.path in found else None for leaf in leaves]
+        return [leaf.column for leaf in leaves]
+
+    def batch(self, block: Block) -> Any:
+        if any(self.pads):
+            block = [
+                pad(c, length, path) for c, length, path in zip(block, self.pads, self.paths, strict=True)
+            ]
+        return self.build(block)
+
+    def declared(self, path: Path) -> Declared:
+        return Declared.of(nest.option_for(self._request.dtypes, path))
+
+    def _check_names(self, paths: list[Path]) -> None:
+        known = {
+            key for path in paths for n in range(len(path)) for key in (path[0], nest.dotted(path[: n + 1]))
+        }
+        for argument in ("fill_null", "dtypes", "pad") if self._request.columns is None else ():
+            option = getattr(self._request, argument)
+            for name in option.keys() - known if isinstance(option, Mapping) else ():
+                raise DataError(
+                    f"{argument} names the column {name!r}. The columns are {[nest.dotted(p) for p in paths]}."
+                )
+
+    def _conform(self, path: Path, column: np.ndarray) -> np.ndarray:
+        like = self._like.get(path)
+        if column.dtype == object and column.ndim == 1 and isinstance(column[0], columns.Hole):
+            column = columns.filler(column[0].fill, len(column), like, path)
+        if self._request.dtypes is not None:
+            column = self._cast(path, column)
+        if like is not None and path not in self._ragged and column.shape[1:] != like.shape[1:]:
+            columns.concat([like, column[:1]], path)  # Refuses single values beside arrays.
+            self._ragged.add(path)
+        if columns.is_ragged(column) or path in self._ragged:
+            self._ragged.add(path)
+            column = columns.as_ragged(column)
+        elif like is not None and like.dtype != column.dtype:
+            column = columns.unify([like, column])[1]
+        if like is None or (like.dtype, like.shape[1:]) != (column.dtype, column.shape[1:]):
+            self._like[path] = column[:1].copy()
+        return column
+
+    def _cast(self, path: Path, column: np.ndarray) -> np.ndarray:
+        declared = self.declared(path)
+        if declared.ragged and column.ndim > 1:
+            self._ragged.add(path)
+        if declared.dtype is None:
+            return column
+        if columns.is_ragged(column):
+            lengths, items = columns.unnest(column, path)
+            return columns.as_ragged(columns.renest(self._cast(path, items), lengths))
+        if columns.is_text(column) and not isinstance(self._request.dtypes, Mapping):
+            return column  # One dtype for all columns means the numbers.
+        cast = columns.exactly(column, declared.dtype, rounding=True)
+        if cast is None:
+            raise DataError(
+                f"{nest.label(path)} holds {misfit(column, declared.dtype, rounding=True)!r}, which cannot be "
+                f"{declared.dtype} without changing. Declare a wider type in dtypes=, or convert it in Spark."
+            )
+        return cast
+
+    def _select(self, wanted: Any, whole: dict[Any, Any]) -> Any:
+        if isinstance(wanted, Mapping):
+            return {key: self._select(child, whole) for key, child in wanted.items()}
+        if isinstance(wanted, tuple):
+            return tuple(self._select(child, whole) for child in wanted)
+        if isinstance(wanted, list):
+            return self._stack([leaf for name in wanted for _, leaf in nest.leaves(whole[name])], wanted)
+        return whole[wanted]
+
+    def _stack(self, leaves: list[_Leaf], names: list[Any]) -> _Leaf:
+        parts = []
+        for leaf in leaves:
+            length = self._pad_for(leaf)
+            column = leaf.column if length is True else pad(leaf.column, length, leaf.path)
+            if columns.is_ragged(column):
+                raise DataError(
+                    f"{nest.label(leaf.path)} has arrays of unequal length, so it cannot be stacked into a matrix. "
+                    f"Give {nest.how_to_set('pad', leaf.path, 'length')}."
+                )
+            parts.append(column.reshape(len(column), -1))
+        parts = columns.unify(parts)
+        if parts[0].dtype == object and not all(map(columns.is_text, parts)):
+            raise DataError(
+                f"No one dtype holds all values of the columns {names}. Declare one with dtypes=, or pick them apart."
+            )
+        return _Leaf((*leaves[0].path, "..."), np.concatenate(parts, axis=1))
+
+    def _pad_for(self, leaf: _Leaf) -> Any:
+        is_array = leaf.column.ndim > 1 or columns.is_ragged(leaf.column)
+        return nest.option_for(self._request.pad, leaf.path) if is_array else None
+
+
+def misfit(column: np.ndarray, dtype: np.dtype, rounding: bool = False) -> Any:
+    """A value that keeps the column from being `dtype`."""
+    values = column.reshape(-1)
+    while len(values) > 1:
+        half = values[: len(values) // 2]
+        values = half if columns.exactly(half, dtype, rounding) is None else values[len(half) :]
+    return values.tolist()[0]
+
+
+def pad(column: np.ndarray, length: int | bool | None, path: Path) -> np.ndarray:
+    """Fills rows up with zeros or empty strings: to `length`, or if that is True to the longest."""
+    if not length:
+        return column
+    lengths, items = columns.unnest(column, path)
+    if columns.is_ragged(items):
+        items = pad(items, True, path)
+    return pad_items(items, lengths, length, path)
+
+
+def pad_items(items: np.ndarray, lengths: np.ndarray, length: int | bool, path: Path) -> np.ndarray:
+    longest = int(lengths.max(initial=0))
+    width = longest if length is True else length
+    if longest > width:
+        raise DataError(
+            f"{nest.label(path)} has an array of length {longest}, more than pad={width}. Nothing is cut off silently."
+        )
+    padded = np.zeros((len(lengths), width, *items.shape[1:]), items.dtype)
+    if columns.is_text(items) or (items.dtype == object and not items.size):
+        padded[...] = items.flat[0][:0] if items.size else ""
+    padded[np.arange(width) < lengths[:, None]] = items
+    return padded

@@ -1,0 +1,119 @@
+"""A column as tensors. A dataset's types are fixed by its first rows, and every later batch is held to them."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tfos_feed._core import nest
+from tfos_feed._core.nest import Path
+from tfos_feed._wire import columns
+from tfos_feed._worker import shaping
+from tfos_feed.errors import DataError
+
+
+@dataclass(frozen=True)
+class Layout:
+    path: Path
+    dtype: np.dtype
+    varying: int  # How many axes after the batch's differ from row to row.
+    inner: tuple[int, ...]  # The axes after those.
+    pad: int | bool | None
+
+    @classmethod
+    def of(
+        cls, column: np.ndarray, path: Path, all_ragged: bool = False, pad: int | bool | None = None
+    ) -> "Layout":
+        varying = 0
+        while columns.is_ragged(column) or (column.ndim > 1 and (all_ragged or (pad and not varying))):
+            varying, column = varying + 1, columns.unnest(column, path)[1]
+        if column.dtype == object and column.size and not columns.is_text(column):
+            raise DataError(
+                f"{nest.label(path)} holds {shaping.misfit(column, np.dtype(np.float64))!r}, which no tensor type "
+                f"holds exactly. Cast it in Spark, or round decimals with {nest.how_to_set('dtypes', path, repr('float64'))}."
+            )
+        return cls(path, column.dtype, varying, column.shape[1:], pad)
+
+    @property
+    def types(self) -> list[Any]:
+        """Of the arrays from `arrays`. Dates and times are counts of their unit since 1970."""
+        values = (
+            tf.string
+            if self.dtype == object
+            else tf.int64
+            if self.dtype.kind in "mM"
+            else tf.as_dtype(self.dtype)
+        )
+        return [values] if self.pad else [values] + [tf.int64] * self.varying
+
+    @property
+    def spec(self) -> Any:
+        shape = [None, *[None] * self.varying, *self.inner]
+        if self.varying and not self.pad:
+            return tf.RaggedTensorSpec(shape, self.types[0], self.varying)
+        if self.pad and self.pad is not True:
+            shape[1] = self.pad
+        return tf.TensorSpec(shape, self.types[0])
+
+    def arrays(self, column: np.ndarray) -> list[np.ndarray]:
+        """The values, and for a ragged tensor the lengths along each varying axis."""
+        lengths, items = [], column
+        for _ in range(self.varying):
+            if items.size and items.ndim == 1 and not columns.is_ragged(items):
+                raise self._other_shape(items)
+            each, items = columns.unnest(items, self.path) if len(items) else (np.zeros(0, np.int64), items)
+            lengths.append(each)
+        if not len(items):
+            items = np.empty((0, *self.inner), self.dtype)
+        if items.dtype != self.dtype or items.shape[1:] != self.inner or self.dtype == object:
+            items = self._fitted(items)
+        if self.dtype.kind in "mM":
+            items = items.astype(np.int64)
+        if not self.pad:
+            return [items, *lengths]
+        for axis in reversed(range(self.varying)):
+            width = True if axis else self.pad
+            items = shaping.pad_items(items, lengths[axis], width, self.path)
+        return [items]
+
+    def tensor(self, arrays: Iterator[Any]) -> Any:
+        """Takes its own from the tensors of a whole batch."""
+        values = next(arrays)
+        if self.pad:
+            return tf.ensure_shape(values, self.spec.shape)
+        values.set_shape([None, *self.inner])
+        lengths = [tf.ensure_shape(next(arrays), [None]) for _ in range(self.varying)]
+        return tf.RaggedTensor.from_nested_row_lengths(values, lengths, validate=False) if lengths else values
+
+    def _fitted(self, items: np.ndarray) -> np.ndarray:
+        if columns.is_ragged(items) and len({row.shape for row in items}) == 1:
+            lengths, inner = columns.unnest(items, self.path)
+            items = columns.renest(inner, lengths)
+        if columns.is_ragged(items) or items.shape[1:] != self.inner:
+            raise self._other_shape(items)
+        wrong_kind = items.size and (self.dtype == object) != columns.is_text(items)
+        fitted = None if wrong_kind else columns.exactly(items, self.dtype)
+        if fitted is None:
+            wider = nest.how_to_set(
+                "dtypes", self.path, repr("float64" if items.dtype == object else items.dtype.name)
+            )
+            raise DataError(
+                f"{nest.label(self.path)} was {'text' if self.dtype == object else self.dtype} in the first rows, "
+                f"and a later row holds {shaping.misfit(items, self.dtype)!r}. Declare its type, as in {wider}."
+            )
+        return fitted
+
+    def _other_shape(self, items: np.ndarray) -> DataError:
+        rows = items if columns.is_ragged(items) else items[:1]
+        shape = next((np.shape(row) for row in rows if np.shape(row) != self.inner), "()")
+        return DataError(
+            f"{nest.label(self.path)} had the shape {self.inner} in the first rows, and a later row has {shape}. "
+            f"Declare {nest.how_to_set('dtypes', self.path, repr('ragged'))}, and to get dense tensors add pad=."
+        )
+
+
+def as_tensor(column: np.ndarray, path: Path) -> Any:
+    layout = Layout.of(column, path)
+    return layout.tensor(map(tf.constant, layout.arrays(column), layout.types))
