@@ -29,8 +29,8 @@ class Publication:
         self._committed = False
         try:
             self.files, self.target = storage.resolve(uri)
-            self._hidden = f"{self.target}/_tfos_feed-{secrets.token_hex(6)}"
-            self.staged = f"{self._hidden}/new"
+            self.scratch = f"{self.target}/_tfos_feed-{secrets.token_hex(6)}"
+            self.staged = f"{self.scratch}/new"
             folder = self.target
             while (found := self.files.stat(folder)) is None and "/" in folder:
                 self._made.append(folder)
@@ -55,7 +55,7 @@ class Publication:
 
     def commit(self) -> None:
         self._file.close()
-        fs, old = self.files, f"{self._hidden}/old"
+        fs, old = self.files, f"{self.scratch}/old"
         fs.make_folder(old)
         with _swapping, contextlib.ExitStack() as undo:
             for entry in fs.list(self.staged):
@@ -71,7 +71,7 @@ class Publication:
         with contextlib.suppress(OSError):
             self._file.close()
         with contextlib.suppress(OSError):
-            self.files.delete(self._hidden)
+            self.files.delete(self.scratch)
             with _swapping:
                 for folder in [] if self._committed else self._made:
                     if not self.files.list(folder):
