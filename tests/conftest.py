@@ -1,0 +1,72 @@
+import os
+import sys
+import tempfile
+from pathlib import Path
+
+import leaks
+import pytest
+from hypothesis import settings
+
+from tfos_feed import testing
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+os.environ.update(TF_CPP_MIN_LOG_LEVEL="2", PYSPARK_PYTHON=sys.executable)
+
+
+@pytest.fixture(scope="session")
+def scratch(tmp_path_factory):
+    """Spark's local folder, and everyone's temporary one, so that the leak check knows where to look."""
+    folder = str(tmp_path_factory.mktemp("scratch"))
+    os.environ.update(SPARK_LOCAL_DIRS=folder, TMPDIR=folder)
+    tempfile.tempdir = None
+    return folder
+
+
+@pytest.fixture(scope="session")
+def _session(scratch):
+    os.environ["PYSPARK_SUBMIT_ARGS"] = "--driver-memory 2g pyspark-shell"
+    from pyspark import SparkConf, SparkContext
+
+    conf = SparkConf().setAll(
+        [
+            ("spark.ui.enabled", "false"),
+            ("spark.ui.showConsoleProgress", "false"),
+            ("spark.driver.host", "127.0.0.1"),
+            ("spark.sql.shuffle.partitions", "2"),
+            ("spark.sql.session.timeZone", "UTC"),
+            ("spark.sql.warehouse.dir", f"{scratch}/warehouse"),
+            ("spark.executorEnv.PYTHONPATH", os.path.dirname(__file__)),
+            ("spark.hadoop.fs.viewfs.mounttable.test.link./data", f"file://{scratch}/viewfs"),
+        ]
+    )
+    os.mkdir(f"{scratch}/viewfs")
+    # Two cores, and a second try for a task, as on a cluster.
+    with SparkContext("local[2,2]", "tests", conf=conf), testing.local_spark() as session:
+        del os.environ["PYSPARK_SUBMIT_ARGS"]
+        yield session
+
+
+@pytest.fixture
+def no_leaks(scratch):
+    check = leaks.Check(scratch)
+    yield check
+    check.assert_nothing_left()
+
+
+@pytest.fixture
+def spark(_session, no_leaks):
+    return _session
+
+
+@pytest.fixture
+def sc(spark):
+    return spark.sparkContext
+
+
+@pytest.fixture
+def viewfs(scratch, request):
+    """A URI that TensorFlow cannot open, and the local folder behind it."""
+    name = "".join(filter(str.isalnum, request.node.name))
+    return f"viewfs://test/data/{name}", Path(scratch, "viewfs", name)

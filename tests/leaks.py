@@ -1,0 +1,78 @@
+"""The leak check. It goes by a mark in the environment, so it sees only what this test run has started."""
+
+import glob
+import os
+import secrets
+import threading
+import time
+
+import psutil
+
+MARK = "TFOS_FEED_TEST_RUN"
+os.environ.setdefault(MARK, secrets.token_hex(8))
+
+
+def wait_until(ready, seconds, what="a condition"):
+    deadline = time.monotonic() + seconds
+    while not (value := ready()):
+        assert time.monotonic() < deadline, f"waited {seconds} s for {what}"
+        time.sleep(0.02)
+    return value
+
+
+def _marked():
+    for process in psutil.process_iter():
+        try:
+            if process.status() != psutil.STATUS_ZOMBIE and process.environ().get(MARK) == os.environ[MARK]:
+                yield process, process.environ(), " ".join(process.cmdline())
+        except psutil.Error:
+            continue
+
+
+def processes():
+    """Keepers, supervisors, workers, TensorBoards, and whatever a worker has started."""
+    return [
+        f"{process.pid} {command}"
+        for process, environment, command in _marked()
+        if "tfos_feed._" in command
+        or "TF_NUM_INTRAOP_THREADS" in environment
+        or "tensorboard.main" in command
+    ]
+
+
+def ports():
+    return {each.laddr for each in psutil.Process().net_connections() if each.status == psutil.CONN_LISTEN}
+
+
+def shared_memory():
+    with open("/proc/self/maps") as maps:
+        return {line.split()[5] for line in maps if "/dev/shm/" in line}
+
+
+def files(scratch):
+    found = glob.glob(f"{scratch}/**/tfos_feed-*", recursive=True)
+    return found + glob.glob(f"{scratch}/**/_tfos_feed-*", recursive=True)
+
+
+def threads():
+    return [thread.name for thread in threading.enumerate() if thread.name.startswith("tfos_feed")]
+
+
+class Check:
+    def __init__(self, scratch):
+        self.scratch, self.ports, self.shared_memory = scratch, ports(), shared_memory()
+
+    def left(self):
+        return [
+            *processes(),
+            *(ports() - self.ports),
+            *(shared_memory() - self.shared_memory),
+            *files(self.scratch),
+            *threads(),
+        ]
+
+    def assert_nothing_left(self, seconds=10):
+        deadline = time.monotonic() + seconds
+        while (left := self.left()) and time.monotonic() < deadline:
+            time.sleep(0.05)
+        assert not left, f"left behind: {left}"

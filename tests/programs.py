@@ -1,0 +1,123 @@
+"""Pieces of `map_fun`s and drivers that many tests share."""
+
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+ROOT = Path(__file__).parent.parent
+
+
+def lockstep(ctx):
+    """Waits for all workers, as an all-reduce would, without the seconds that importing TensorFlow takes."""
+    ctx._link.gather("lockstep", None)
+
+
+def read_ids(args, ctx):
+    """Every epoch's batches of ids."""
+    feed, epochs = ctx.get_data_feed(), []
+    for _ in range(feed.num_epochs):
+        epochs.append([])
+        for batch in feed.batches(**args):
+            epochs[-1].append(batch.tolist())
+            lockstep(ctx)
+    return epochs
+
+
+def ids_of(results, epoch):
+    return sorted(row for worker in results for batch in worker[epoch] for row in batch)
+
+
+def assert_exact(report, rows, batch_size, epochs):
+    assert report.finished and len(report.epochs) == epochs
+    for number, epoch in enumerate(report.epochs):
+        assert ids_of(report.results, number) == list(range(rows))
+        assert {len(worker[number]) for worker in report.results} == {epoch.steps}
+        assert all(0 < len(batch) <= batch_size for worker in report.results for batch in worker[number])
+        assert (epoch.rows, epoch.exact, epoch.complete) == (rows, True, True)
+
+
+def assert_healthy(sc):
+    from tfos_feed import TFCluster
+
+    report = TFCluster.run(sc, read_ids, {"batch_size": 8}, 2).train(sc.parallelize(range(41), 2), 1)
+    assert_exact(report, 41, 8, 1)
+
+
+def uneven(sc, sizes):
+    """The ids from 0 up, in partitions of these sizes."""
+    spans = [(sum(sizes[:n]), sum(sizes[: n + 1])) for n in range(len(sizes))]
+    return sc.parallelize(spans, len(spans)).flatMap(lambda span: range(*span))
+
+
+def counting(rdd, file):
+    """Adds a character to the file each time that a partition is computed."""
+
+    def note(rows):
+        with open(file, "a") as out:
+            out.write("x")
+        return rows
+
+    Path(file).touch()
+    return rdd.mapPartitions(note)
+
+
+def first_time(file):
+    try:
+        os.close(os.open(file, os.O_CREAT | os.O_EXCL))
+    except FileExistsError:
+        return False
+    return True
+
+
+def linear_model(features=3, seed=1, optimizer="sgd"):
+    import keras
+
+    keras.utils.set_random_seed(seed)
+    model = keras.Sequential(
+        [keras.Input((features,), name="x"), keras.layers.Dense(4, "tanh"), keras.layers.Dense(1)]
+    )
+    model.compile(optimizer, "mse", metrics=["mae"])
+    return model
+
+
+def regression_rows(count):
+    import numpy as np
+
+    x = np.random.default_rng(0).normal(size=(count, 3)).astype(np.float32)
+    return list(zip(x, (x @ np.float32([1, -2, 0.5]))[:, None], strict=True))
+
+
+def script(source, folder, name="driver.py"):
+    path = Path(folder, name)
+    path.write_text(textwrap.dedent(source))
+    return path
+
+
+def child_environment(**more):
+    """For a driver of its own. What this process's Spark has put into the environment must not reach it."""
+    kept = {
+        k: v
+        for k, v in os.environ.items()
+        if not k.startswith(("SPARK_AUTH", "SPARK_BUFFER", "PYSPARK_SUBMIT"))
+    }
+    path = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])
+    return {**kept, "PATH": path, "PYTHONPATH": str(ROOT / "tests"), "SPARK_LOCAL_IP": "127.0.0.1", **more}
+
+
+def run(command, cwd, code=0, timeout=220, **env):
+    done = subprocess.run(
+        list(map(str, command)),
+        cwd=cwd,
+        env=child_environment(**env),
+        capture_output=True,
+        text=True,
+        timeout=timeout,
+    )
+    assert done.returncode == code, f"{done.stdout[-4000:]}\n{done.stderr[-8000:]}"
+    return done
+
+
+def python(*arguments, cwd, **options):
+    return run([sys.executable, *arguments], cwd, **options)
