@@ -170,7 +170,9 @@ class TFEstimator(
         ):
             cluster.train(rows, args.epochs)
             cluster.shutdown(grace_secs=args.grace_secs)
-        return self._copyValues(TFModel(self.args))
+        model = TFModel(self.args)
+        model._trained_with = args.input_mapping
+        return self._copyValues(model)
 
     def _stored(self, sc: Any, path: str) -> dict[str, Any]:
         return {"args": vars(self.args), "train_fn": self.train_fn}
@@ -201,6 +203,7 @@ class TFModel(
     def __init__(self, tf_args: Any) -> None:
         super().__init__()
         self.args = Namespace(tf_args)
+        self._trained_with: dict[str, str] | None = None
         self._own_copy: dict[str, _models.Shipped] = {}  # A loaded stage's model, by the place it stands for.
         self._setDefault(
             input_mapping={},
@@ -226,6 +229,7 @@ class TFModel(
             self.getOutputMapping(),
             _options.whole("batch_size", self.getBatchSize(), 1),
             self.getKeepInputCols(),
+            self.getInputMapping() == self._trained_with,
         )
 
     def _place(self) -> str | None:
@@ -234,11 +238,12 @@ class TFModel(
     def _stored(self, sc: Any, path: str) -> dict[str, Any]:
         if place := self._place():
             _models.publish(sc, self._own_copy.get(place) or _models.ship(sc, place), f"{path}/model")
-        return {"args": vars(self.args), "copy_of": place}
+        return {"args": vars(self.args), "copy_of": place, "trained_with": self._trained_with}
 
     @classmethod
-    def _restored(cls, sc: Any, path: str, args: dict[str, Any], copy_of: str | None) -> "TFModel":
+    def _restored(cls, sc: Any, path: str, args: dict[str, Any], copy_of: str | None, trained_with: Any) -> "TFModel":
         model = cls(args)
+        model._trained_with = trained_with
         # Read at once, so that the stage can be saved over the place that it came from.
         model._own_copy = {copy_of: _models.ship(sc, f"{path}/model")} if copy_of else {}
         return model

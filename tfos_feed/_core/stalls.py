@@ -58,11 +58,17 @@ def is_deadlock(sights: Sequence[Sight], seconds: float) -> bool:
     )
 
 
+def _blamelessness(sight: Sight) -> tuple[bool, bool, bool, int, float]:
+    """A worker that waits for rows or for a peer was stopped by another, whatever the clocks say."""
+    worker = sight.worker
+    waits = worker.starving or worker.in_collective
+    return sight.returned, waits, worker.op_seconds > 0, -round(sight.quiet), worker.tally.steps
+
+
 def describe(sights: Sequence[Sight], stacks: dict[str, str]) -> str:
     """A line for each worker, the one that stopped first on top, each with its Python stack."""
-    # A worker that waits for rows or for a peer was stopped by another, whatever the clocks say.
     ordered = sorted(
-        sights, key=lambda s: (s.returned, s.worker.starving or s.worker.in_collective, -s.quiet)
+        sights, key=_blamelessness
     )
     lines = []
     for sight in ordered:

@@ -37,7 +37,7 @@ from tfos_feed._wire.rpc import Peer, Server, remote
 from tfos_feed.errors import StartupError
 
 _TICK = 0.1
-_TASK_FAILS_SECONDS = 0.6  # For a feed task to fail with the cause, before its job is cancelled.
+_TASK_FAILS_SECONDS = 0.8  # For a feed task to fail with the cause, before its job is cancelled.
 _STOP_SECONDS = 12.0
 _SCALARS_SECONDS = 2.0
 

@@ -90,13 +90,10 @@ def score(
     outputs: Mapping[str, str],
     batch_size: int,
     keep_inputs: bool,
+    from_training: bool,
 ) -> Any:
+    """A mapping `from_training` also names what only training needs, such as the label."""
     sc, names = frame.sparkSession.sparkContext, list(frame.columns)
-    check_columns(frame, inputs)
-    for column in inputs:
-        kind = frame.schema[column].dataType
-        if sources.unsupported(kind) or kind.typeName() == "struct":
-            raise ValueError(f"Column {column!r} is of type {kind.simpleString()}, which cannot be a tensor.")
     reference = ModelRef(model.version, model.files, key, tags)
     if (key, tags) not in model.signatures:
         # An executor looks, so that the driver needs no TensorFlow; it then has the model loaded already.
@@ -105,6 +102,13 @@ def score(
             raise ValueError(f"The model in {model.place} {answer}")
         model.signatures[key, tags] = answer
     signature = model.signatures[key, tags]
+    if from_training and set(signature.inputs) <= set(inputs.values()):
+        inputs = {column: tensor for column, tensor in inputs.items() if tensor in signature.inputs}
+    check_columns(frame, inputs)
+    for column in inputs:
+        kind = frame.schema[column].dataType
+        if sources.unsupported(kind) or kind.typeName() == "struct":
+            raise ValueError(f"Column {column!r} is of type {kind.simpleString()}, which cannot be a tensor.")
     outputs = dict(sorted(outputs.items())) or {name: name for name in sorted(signature.outputs)}
     _check_tensors(signature, inputs, outputs, names if keep_inputs else [])
     positions = list(range(len(names))) if keep_inputs else [names.index(column) for column in inputs]

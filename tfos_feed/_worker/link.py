@@ -100,7 +100,10 @@ class Link:
 
     def _with_main_thread(self, status: WorkerStatus, now: float) -> WorkerStatus:
         top = sys._current_frames().get(self._main)
-        if top is None or "/tensorflow/" not in top.f_code.co_filename:
+        codes = [frame.f_code for frame in outwards(top)]
+        # An eager collective runs in a pool of threads, and this one waits in the standard library.
+        in_collective = any(c is Link.gather.__code__ or _COLLECTIVE.search(c.co_filename) for c in codes)
+        if top is None or not (in_collective or "/tensorflow/" in top.f_code.co_filename):
             self._stuck = None
             return status
         if not self._stuck or self._stuck[:2] != (top, top.f_lasti):
@@ -108,7 +111,7 @@ class Link:
         return dataclasses.replace(
             status,
             op_seconds=now - self._stuck[2],
-            in_collective=any(_COLLECTIVE.search(frame.f_code.co_filename) for frame in outwards(top)),
+            in_collective=in_collective,
             serving=top.f_code.co_filename.endswith("server_lib.py") and top.f_code.co_name == "join",
         )
 
