@@ -7,6 +7,7 @@ import threading
 import time
 
 import psutil
+from pyspark import SparkContext
 
 MARK = "TFOS_FEED_TEST_RUN"
 os.environ.setdefault(MARK, secrets.token_hex(8))
@@ -41,12 +42,19 @@ def processes():
 
 
 def ports():
-    return {each.laddr for each in psutil.Process().net_connections() if each.status == psutil.CONN_LISTEN}
+    """Of this process, but for the one that Spark opens for a stream's callbacks."""
+    callbacks = SparkContext._gateway and SparkContext._gateway.get_callback_server()
+    listening = (
+        each.laddr for each in psutil.Process().net_connections() if each.status == psutil.CONN_LISTEN
+    )
+    return {
+        address for address in listening if not (callbacks and address.port == callbacks.get_listening_port())
+    }
 
 
 def shared_memory():
     with open("/proc/self/maps") as maps:
-        return {line.split()[5] for line in maps if "/dev/shm/" in line}
+        return {line.split()[5] for line in maps if "/dev/shm/" in line and "(deleted)" not in line}
 
 
 def files(scratch):

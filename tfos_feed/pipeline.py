@@ -241,7 +241,9 @@ class TFModel(
         return {"args": vars(self.args), "copy_of": place, "trained_with": self._trained_with}
 
     @classmethod
-    def _restored(cls, sc: Any, path: str, args: dict[str, Any], copy_of: str | None, trained_with: Any) -> "TFModel":
+    def _restored(
+        cls, sc: Any, path: str, args: dict[str, Any], copy_of: str | None, trained_with: Any
+    ) -> "TFModel":
         model = cls(args)
         model._trained_with = trained_with
         # Read at once, so that the stage can be saved over the place that it came from.

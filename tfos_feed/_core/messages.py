@@ -60,6 +60,7 @@ class Tally:
     padded: int = 0
     waited: float = 0.0
     finished: bool = False
+    look: bool = False  # Keras has read this far only to peek at its first batch.
 
 
 @dataclass(frozen=True)
@@ -79,7 +80,7 @@ class WorkerStatus:
 class NodeStatus:
     rows: int = 0
     nbytes: int = 0
-    holding: bool = False  # A feeder is waiting for room here.
+    holding: int = 0  # The run whose feeders have had to wait for room here since the last beat, if any.
 
 
 @dataclass(frozen=True)

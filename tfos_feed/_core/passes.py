@@ -39,6 +39,10 @@ class Pass:
         return any(seat.state in states for seat in self.seats.values())
 
     @property
+    def trains(self) -> bool:
+        return self.form.purpose == "train" and not any(seat.tally.look for seat in self.seats.values())
+
+    @property
     def starving(self) -> bool:
         return any(seat.starving and seat.state == "reading" for seat in self.seats.values())
 
@@ -117,6 +121,7 @@ class Schedule:
             if not (held and (errand or urgent or rival)) or self.running.round.stream:
                 return None
             self._give_way(self.running, now)
+            return self.decide(False, errand, now)
         if errand:
             return None
         chosen = next(iter(urgent + starving + [p for p in waiting if p.has("reading")]), None)
@@ -179,7 +184,7 @@ class Schedule:
         """Tails carry on from the passes that were trained on; looks and other purposes leave no trace."""
         if chosen.form.purpose != "train":
             return 0
-        earlier = [p for p in self.live.values() if p.form.purpose == "train" and p.used]
+        earlier = [p for p in self.live.values() if p.trains and p.used]
         return self._cursor + sum(sum(p.totals or ()) for p in earlier)
 
     def _tidy(self, now: float) -> None:
@@ -208,6 +213,6 @@ class Schedule:
         self.orders.append(Order("close", (closed.id,)))
         if closed.spool == closed.id and self._spools.get((closed.round.number, closed.form)) is not closed:
             self.orders.append(Order("drop_spool", (closed.id,)))
-        if closed.used and closed.form.purpose == "train":
+        if closed.used and closed.trains:
             self.history.append(closed)
             self._cursor += sum(closed.totals or ())

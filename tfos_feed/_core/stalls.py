@@ -67,9 +67,7 @@ def _blamelessness(sight: Sight) -> tuple[bool, bool, bool, int, float]:
 
 def describe(sights: Sequence[Sight], stacks: dict[str, str]) -> str:
     """A line for each worker, the one that stopped first on top, each with its Python stack."""
-    ordered = sorted(
-        sights, key=_blamelessness
-    )
+    ordered = sorted(sights, key=_blamelessness)
     lines = []
     for sight in ordered:
         took = f"last took rows {sight.quiet:.0f} s ago" if sight.worker.progress else "has taken no rows"

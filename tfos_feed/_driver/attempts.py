@@ -30,6 +30,7 @@ class Attempts:
         self._results: list[Any] | None = None
         self.call: TrainCall | None = None
         self.on_report: OnReport | None = None
+        self._unlisted = 0
         self.report = TrainReport()
         self.raised = False
         self._launch()
@@ -59,7 +60,7 @@ class Attempts:
 
     def feed(self, call: TrainCall, on_report: OnReport | None) -> None:
         self.call, self.on_report, self._earlier = call, on_report, []
-        self.report = TrainReport()
+        self.report, self._unlisted = TrainReport(), 0
         self.coordinator.feeding.begin(call)
 
     def wait(self, enough: Callable[[float], object]) -> None:
@@ -135,11 +136,10 @@ class Attempts:
         result.restarts, result.resumed_from = len(self._restarted_after), resumed
         if hub.ended and hub.cause is None and not result.finished:
             result.finished, result.results = True, self.results()
-            unlisted = sum(bool(each.steps) for each in [*kept, *passes]) - len(result.epochs)
-            if unlisted:
-                log.warning(
-                    "%d more passes were cut short by the workers; the report leaves them out.", unlisted
-                )
+        unlisted = sum(bool(each.steps) for each in [*kept, *passes]) - len(result.epochs)
+        if unlisted > self._unlisted:
+            self._unlisted = unlisted
+            log.warning("%d more passes were cut short by the workers; the report leaves them out.", unlisted)
 
     def _restart_or_raise(self, error: BaseException) -> None:
         options, failed = self._site.options, self.coordinator

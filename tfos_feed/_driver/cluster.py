@@ -133,7 +133,7 @@ class TFCluster:
         self._attempts.coordinator.leases.in_use = True
         self._wait(lambda now: True)
         coordinator = self._attempts.coordinator
-        if coordinator.hub.ended:
+        if coordinator.hub.ended or coordinator.feeding.route is None:
             raise ClusterError("All workers have returned, so none is left to score rows.")
         return rdd.mapPartitions(partial(score, coordinator.feeding.route, qname, feed_timeout))
 

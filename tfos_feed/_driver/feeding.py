@@ -69,9 +69,7 @@ class Feeding:
 
     def passes(self) -> list[Pass]:
         known = [*self.schedule.history, *self.schedule.live.values()]
-        return sorted(
-            (p for p in known if p.round == self.round and p.form.purpose == "train"), key=lambda p: p.id
-        )
+        return sorted((p for p in known if p.round == self.round and p.trains), key=lambda p: p.id)
 
     def summaries(self) -> list[EpochReport]:
         now, passes = time.monotonic(), self.passes()
@@ -101,9 +99,10 @@ class Feeding:
         workers = [node for node in self._hub.workers if not node.returned]
         if not any(node.worker.starving for node in workers):
             return False
-        return self._errand_job is not None or (
-            self._run_job is not None and not any(node.status.holding for node in workers)
-        )
+        return self._errand_job is not None or (self._run_job is not None and not self._held())
+
+    def _held(self) -> bool:
+        return any(node.status.holding == self.schedule.run for node in self._hub.workers)
 
     def done(self, rank: int) -> None:
         """The worker has returned or terminated its feed."""
@@ -244,8 +243,7 @@ class Feeding:
         if self._hub.failures:
             return
         was_running = self.schedule.running
-        held = any(node.status.holding for node in self._hub.workers)
-        chosen = self.schedule.decide(held, bool(self._errands), now)
+        chosen = self.schedule.decide(self._held(), bool(self._errands), now)
         if self._run_job and (chosen or not was_running or not self.schedule.running):
             self._run_job.cancel()
             self._run_job = None

@@ -6,6 +6,7 @@ import re
 import zlib
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache
 from itertools import chain
 from typing import Any
 
@@ -31,10 +32,27 @@ class Feature:
     is_binary: bool = False
 
 
+@cache
 def _example_class() -> Any:
-    from tensorflow.core.example.example_pb2 import Example
+    """A message with `tf.train.Example`'s wire format. Importing the real one costs each task's process seconds."""
+    from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 
-    return Example
+    field = descriptor_pb2.FieldDescriptorProto
+    file = descriptor_pb2.FileDescriptorProto(name="example.proto", syntax="proto3")
+    feature = file.message_type.add(name="Feature", oneof_decl=[{"name": "kind"}])
+    for number, kind in enumerate(["bytes", "float", "int64"], 1):
+        values = file.message_type.add(name=f"List{number}").field
+        values.add(name="value", number=1, type=f"TYPE_{kind.upper()}", label=field.LABEL_REPEATED)
+        feature.field.add(name=f"{kind}_list", number=number, type_name=f".List{number}", oneof_index=0)
+    features = file.message_type.add(name="Features")
+    entry = features.nested_type.add(name="FeatureEntry", options={"map_entry": True})
+    entry.field.add(name="key", number=1, type=field.TYPE_STRING)
+    entry.field.add(name="value", number=2, type_name=".Feature")
+    features.field.add(name="feature", number=1, type_name=".Features.FeatureEntry", label=field.LABEL_REPEATED)
+    file.message_type.add(name="Example").field.add(name="features", number=1, type_name=".Features")
+    pool = descriptor_pool.DescriptorPool()
+    pool.Add(file)
+    return message_factory.GetMessageClass(pool.FindMessageTypeByName("Example"))
 
 
 def encoder(dtypes: Sequence[tuple[str, str]]) -> Callable[[Any], bytes]:
@@ -75,9 +93,9 @@ def features_of(example: Any, binary: Collection[str]) -> dict[str, Feature]:
     found = {}
     for name, feature in example.features.feature.items():
         kind = feature.WhichOneof("kind")
-        values = getattr(feature, kind).value if kind else [None]
+        values = getattr(feature, kind).value if kind else [b""]
         is_binary = kind in ("bytes_list", None) and (
-            name in binary or not (kind is None or all(map(_is_utf8, values)))
+            name in binary or not all(map(_is_utf8, values))
         )
         found[name] = Feature(kind, len(values) != 1, is_binary)
     return found

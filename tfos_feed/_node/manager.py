@@ -35,14 +35,14 @@ class NodeManager:
         self._rounds: dict[int, Round] = {}
         self._last_pass = self._last_run = 0
         self._running: int | None = None  # The pass of the last run, until that is stopped.
-        self._held = 0
-        self._was_held = False
+        self._held: list[int] = []  # The run of each feeder that is waiting for room.
+        self._was_held = 0
         self._error: str | None = None  # Sticky, so that a retried task fails for the same reason.
         self._no_more_work = self._released = False
 
     def status(self) -> NodeStatus:
         with self._changed:
-            held, self._was_held = self._was_held or self._held > 0, False
+            held, self._was_held = max([self._was_held, *self._held]), 0
             return NodeStatus(sum(inbox.rows for inbox in self._inboxes.values()), self._bytes(), held)
 
     # For feeders. Each answer says whether the run is open, and whether its pass is still exact.
@@ -66,9 +66,10 @@ class NodeManager:
             peer.state = stripe.rows
             item = inbox.accept(stripe)
             if item:
-                inbox.put(self._spool(item) if self._running in self._spooled else item)
+                spooled = self._running in self._spooled
+                inbox.put(self._spool(item) if spooled else item)
                 self._changed.notify_all()
-                if inbox.holds_back(self._bytes(), self._limit):
+                if not spooled and inbox.holds_back(self._bytes(), self._limit):
                     self._wait_for_room(peer, run, inbox)
             return self._inbox_of(run) is not None, inbox.exact
 
@@ -78,14 +79,15 @@ class NodeManager:
         return True, True
 
     def _wait_for_room(self, peer: Peer, run: int, inbox: Inbox) -> None:
-        self._held, self._was_held = self._held + 1, True
+        self._held.append(run)
+        self._was_held = run
         try:
             peer.wait(
                 self._changed,
                 lambda: not (self._inbox_of(run) and inbox.holds_back(self._bytes(), self._limit)),
             )
         finally:
-            self._held -= 1
+            self._held.remove(run)
 
     def _feeder_gone(self, peer: Peer, inbox: Inbox) -> None:
         if peer.state is not None:

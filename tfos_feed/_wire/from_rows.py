@@ -41,9 +41,9 @@ def _pick(rows: Sequence[Any], name: Name) -> list[Any]:
         try:
             if row is None:
                 return None
-            if isinstance(row, Mapping) or (isinstance(name, int) and isinstance(row, tuple | list)):
-                return row[name]
-            return row[names_of(row).index(name)]
+            by_position = isinstance(name, int) and isinstance(row, tuple | list)
+            key = name if by_position or isinstance(row, Mapping) else names_of(row).index(name)
+            return row[key]
         except (LookupError, ValueError):
             raise DataError(f"There is no column {name!r}. A row's columns are {names_of(row)}.") from None
 

@@ -1,10 +1,12 @@
 """A worker's place in the training data: its round, its open pass, and the one reader of that pass."""
 
+import contextlib
 import threading
 from typing import Any
 
 from tfos_feed._core.messages import Form, Round, Tally
 from tfos_feed._core.steps import HEAD
+from tfos_feed._wire.transport import LinkError
 from tfos_feed._worker.link import Link
 from tfos_feed._worker.stripes import Share
 from tfos_feed.errors import ClusterError, DataError
@@ -74,7 +76,10 @@ class Intake:
 
     def put_down(self, reader: object) -> None:
         """A reader has been dropped."""
-        with self.lock:
+        with (
+            self.lock,
+            contextlib.suppress(LinkError),
+        ):  # Garbage collection may come after the cluster's end.
             if self.reader is reader and self.share:
                 self.reader = None
                 if self.share.rewindable:
@@ -94,7 +99,7 @@ class Intake:
             tally.finished &= for_good or not share.rewindable
             tally.waited = share.waited
             self.link.coordinator.call("leave", self.link.rank, share.id, tally, for_good)
-            if share.form.purpose == "train" and (tally.finished or tally.steps > HEAD):
+            if share.form.purpose == "train" and not tally.look and (tally.finished or tally.steps > HEAD):
                 self.epoch += 1
                 self.finished_passes += tally.finished
                 self.cursor += sum(share.totals or ()) if self.round and not self.round.cache else 0

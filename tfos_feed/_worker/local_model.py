@@ -26,15 +26,14 @@ def copy_outside_strategy(model: Any, scratch: str) -> Any:
         for layer in model._flatten_layers()
         for name in ("activation", "function", "_function")
     ]
-    named = (part if hasattr(part, "__name__") else type(part) for part in parts)
+    named: Any = (part if hasattr(part, "__name__") else type(part) for part in parts)
     own = {
         each.__name__: each
         for each in named
         if each.__module__.partition(".")[0] not in ("keras", "builtins")
     }
-    with tempfile.TemporaryDirectory(dir=scratch) as folder:
+    # A strategy's scope belongs to its thread. Inside one, even saving would wait for the other workers.
+    with tempfile.TemporaryDirectory(dir=scratch) as folder, ThreadPoolExecutor(1) as thread:
         path = os.path.join(folder, "model.keras")
-        model.save(path)
-        # A strategy's scope belongs to its thread, so a new thread is outside any.
-        with ThreadPoolExecutor(1) as thread:
-            return thread.submit(keras.models.load_model, path, custom_objects=own, safe_mode=False).result()
+        thread.submit(model.save, path).result()
+        return thread.submit(keras.models.load_model, path, custom_objects=own, safe_mode=False).result()

@@ -26,7 +26,7 @@ class SupersededError(ClusterError):
 def training(
     intake: Intake, request: Request, shaper: Shaper, looking: bool = False, purpose: str = "train"
 ) -> Iterator[Block]:
-    """A reader that is only `looking` leaves no trace, unless it goes past the head."""
+    """A reader that is only `looking` is no epoch, and within the head it can always be rewound."""
     link, me = intake.link, object()
     share = intake.open(request.form(purpose), request.batch_size, request.rows_for(LOOK), me)
     # Whoever cannot know that a lone batch is all there is has only looked at it.
@@ -36,7 +36,7 @@ def training(
         for block, plan in _batches(intake, share, request, shaper, lambda: intake.reader is me):
             count, rows = count + 1, rows + len(block[0])
             counts = not looking or count > HEAD
-            if counts and purpose == "train" and not link.gate.allows((share.id, count)):
+            if not looking and purpose == "train" and not link.gate.allows((share.id, count)):
                 return intake.terminate()
             with intake.lock:
                 if intake.reader is not me:
@@ -48,6 +48,7 @@ def training(
                     share.rewindable = False
                 if counts:
                     intake.note(_tally(request, count, rows, share.waited, plan))
+                    intake.tally.look = looking
                 if plan and not share.rewindable:
                     intake.leave()
             yield block

@@ -1,8 +1,10 @@
 """`ctx.strategy()`: TensorFlow's own strategies, mended for Keras 3 and for datasets that are shared out already."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 from tensorflow.python.distribute.collective_all_reduce_strategy import CollectiveAllReduceExtended
 from tensorflow.python.eager import context
@@ -81,6 +83,26 @@ class _ManyWorkers(_ForKeras, tf.distribute.MultiWorkerMirroredStrategy):
     def __init__(self) -> None:
         options = tf.distribute.experimental.CommunicationOptions()
         tf.distribute.Strategy.__init__(self, _Extended(self, _Trainers(), options))
+        for collectives in (self.extended._cross_device_ops, self.extended._host_cross_device_ops):
+            for launcher in collectives._launchers:
+                launcher._next_instance_key = partial(_instance_key, launcher, launcher._next_instance_key)
+
+
+def _instance_key(launcher: Any, stock: Callable[[], Any]) -> Any:
+    """Makes `steps_per_execution` work, where Keras calls a function with collectives inside a loop.
+
+    TensorFlow hands each collective its key when the outermost function is called, and cannot get it
+    through a loop to an inner function. There, the key is drawn when the collective runs.
+    """
+    graph = None if tf.executing_eagerly() else tf.compat.v1.get_default_graph()
+    in_function = False
+    while getattr(graph, "building_function", False):
+        is_control_flow = getattr(graph, "is_control_flow_graph", False)
+        if in_function and is_control_flow:
+            draw = partial(launcher._collective_keys.get_instance_key, launcher._group_key, launcher._device)
+            return tf.ensure_shape(tf.numpy_function(lambda: np.int32(draw()), [], tf.int32), [])  # noqa: B023
+        in_function, graph = in_function or not is_control_flow, graph.outer_graph  # type: ignore[union-attr]
+    return stock()
 
 
 class _OneWorker(_ForKeras, tf.distribute.MirroredStrategy):

@@ -1,0 +1,327 @@
+"""Real clusters. The functions that take `sc` run in a driver of their own."""
+
+import contextlib
+import json
+import os
+import shutil
+import sysconfig
+import time
+import zipfile
+from pathlib import Path
+
+import faults
+import leaks
+import programs
+import psutil
+import pytest
+from programs import ROOT, assert_exact, first_time, python, read_ids, run, uneven
+from standalone import Standalone, free_port, ip, namespaces
+
+from tfos_feed import StartupError, TFCluster, WorkerDiedError
+
+pytestmark = [pytest.mark.cluster, pytest.mark.usefixtures("no_leaks"), pytest.mark.timeout(400)]
+
+MNIST = ROOT / "examples/mnist"
+
+
+@pytest.fixture(scope="module")
+def digits(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("digits")
+    python(MNIST / "mnist_data_setup.py", "--output", folder, cwd=folder)
+    return ["--images", folder / "csv/test/images", "--labels", folder / "csv/test/labels", "--epochs", 1]
+
+
+@pytest.fixture(scope="module")
+def standalone(tmp_path_factory, scratch):
+    with contextlib.ExitStack() as stack:
+        yield Standalone(stack, tmp_path_factory.mktemp("standalone"), [("127.0.0.1", [])] * 3, cores=2)
+
+
+def any_number_of_nodes(sc, folder):
+    for nodes in (1, 3):
+        cluster = TFCluster.run(sc, read_ids, {"batch_size": 16}, nodes, queue_bytes=1)
+        assert_exact(cluster.train(uneven(sc, [0, 1, 7, 5000]), 2), 5008, 16, 2)
+
+
+@pytest.mark.parametrize("master", ["local[1]", faults.TWO_EXECUTORS])
+def test_fewer_and_more_nodes_than_executors_twice_on_one_context(tmp_path, master):
+    with faults.own_driver(tmp_path, any_number_of_nodes, master) as driver:
+        assert driver.wait(200) == 0, (tmp_path / "log").read_text()[-6000:]
+
+
+def test_standalone_mnist_on_two_executors_of_one_core_with_a_ps(standalone, digits):
+    flags = [
+        "--py-files",
+        MNIST / "mnist_data.py",
+        MNIST / "mnist_spark.py",
+        *digits,
+        "--num_ps",
+        1,
+        "--model",
+        "m",
+    ]
+    done = standalone.submit(*flags, conf={"spark.cores.max": 2, "spark.executor.cores": 1})
+    assert "Accuracy on 100 held-out digits" in done.stdout and (standalone.folder / "m/model.keras").exists()
+    assert "[worker:0] 29/29" in standalone.executor_logs()
+
+
+def surroundings(args, ctx):
+    return [os.environ.get(name) for name in ("TF_NUM_INTRAOP_THREADS", "FROM_SPARK", "CUDA_VISIBLE_DEVICES")]
+
+
+def spread_and_sized(sc):
+    cpus = len(os.sched_getaffinity(0))
+    for nodes, load, threads in [(1, [1], min(cpus, 2)), (2, [1, 1], min(cpus // 2, 2)), (4, [2, 2], 1)]:
+        cluster = TFCluster.run(sc, surroundings, None, nodes)
+        executors = [node["spark_executor"] for node in cluster.cluster_info]
+        assert sorted(map(executors.count, set(executors))) == load
+        assert cluster.shutdown() == [[str(max(threads, 1)), "yes", None]] * nodes
+    # Standalone Spark cannot run a Python driver in cluster mode, so only the setting is real here.
+    sc._jsc.sc().conf().set("spark.submit.deployMode", "cluster")
+    TFCluster.run(sc, surroundings, None, 1, checkpoint_dir="checkpoints").shutdown()
+
+
+def test_standalone_executors_of_several_cores(standalone):
+    conf = {"spark.cores.max": 4, "spark.executor.cores": 2, "spark.executorEnv.FROM_SPARK": "yes"}
+    done = standalone.call(spread_and_sized, conf=conf)
+    assert "on the driver's own disk" in done.stdout + done.stderr
+
+
+def outlasts_the_idle_timeout(sc):
+    cluster = TFCluster.run(sc, read_ids, {"batch_size": 8}, 2)
+    time.sleep(8)  # Several times the idle timeout, with no task anywhere.
+    assert_exact(cluster.train(sc.parallelize(range(99), 2), 1), 99, 8, 1)
+    leaks.wait_until(lambda: len(sc._jsc.sc().statusTracker().getExecutorInfos()) == 1, 60, "their release")
+    sc._jsc.sc().conf().set("spark.dynamicAllocation.cachedExecutorIdleTimeout", "1h")
+    TFCluster.run(sc, surroundings, None, 1).shutdown()
+
+
+def test_standalone_dynamic_allocation_keeps_an_executor_that_hosts_a_node(standalone):
+    conf = {
+        "enabled": "true",
+        "shuffleTracking.enabled": "true",
+        "executorIdleTimeout": "2s",
+        "maxExecutors": 2,
+    }
+    conf = {f"spark.dynamicAllocation.{name}": value for name, value in conf.items()}
+    done = standalone.call(outlasts_the_idle_timeout, conf={**conf, "spark.executor.cores": 1})
+    assert "Unset spark.dynamicAllocation.cachedExecutorIdleTimeout" in done.stdout + done.stderr
+
+
+def gpus_are_handed_out(sc, folder):
+    def main(args, ctx):
+        Path(folder, f"gpu of {ctx.job_name}").write_text(os.environ["CUDA_VISIBLE_DEVICES"])
+        if ctx.job_name != "ps":
+            leaks.wait_until(Path(folder, "gpu of ps").exists, 60)
+            return os.environ["CUDA_VISIBLE_DEVICES"], len(read_ids({"batch_size": 8}, ctx))
+
+    report = TFCluster.run(sc, main, None, 3, num_ps=1).train(sc.parallelize(range(99), 4), 1)
+    assert sorted(report.results) == [("5", 1), ("7", 1)] and Path(folder, "gpu of ps").read_text() == ""
+    with pytest.raises(
+        StartupError, match="3 nodes need GPUs of their own, and the executors have enough for 2"
+    ):
+        TFCluster.run(sc, main, None, 3)
+
+
+def test_each_worker_sees_the_gpu_that_spark_gave_its_launch_task(tmp_path):
+    discovery = programs.script(
+        f"#!/bin/sh\necho '{json.dumps({'name': 'gpu', 'addresses': ['0', '1']})}'", tmp_path, "gpus.sh"
+    )
+    discovery.chmod(0o755)
+    conf = {
+        "spark.worker.resource.gpu.amount": "2",
+        "spark.worker.resource.gpu.discoveryScript": str(discovery),
+        "spark.executor.resource.gpu.amount": "2",
+        "spark.task.resource.gpu.amount": "1",
+        "spark.executorEnv.CUDA_VISIBLE_DEVICES": "5,7",
+    }
+    with faults.own_driver(tmp_path, gpus_are_handed_out, "local-cluster[1,2,1024]", **conf) as driver:
+        assert driver.wait(200) == 0, (tmp_path / "log").read_text()[-6000:]
+
+
+# Several hosts.
+
+
+@pytest.fixture(scope="module")
+def hosts(tmp_path_factory, scratch):
+    with contextlib.ExitStack() as stack:
+        names, made = namespaces(stack, 3, tmp_path_factory.mktemp("private"))
+        cluster = Standalone(stack, tmp_path_factory.mktemp("hosts"), made, cores=2)
+        cluster.names = names
+        yield cluster
+
+
+ONE_EACH = {"spark.cores.max": 4, "spark.executor.cores": 2}
+PORTS = {"TFOS_SERVER_PORT": "7000-7002", "TFOS_NODE_PORT": "7100-7102", "TENSORFLOW_PORT": "7200-7202"}
+
+
+def keras_across_hosts(sc, folder):
+    def main(args, ctx):
+        feed = ctx.get_data_feed()
+        with ctx.strategy().scope():
+            model = programs.linear_model()
+        model.fit(feed.dataset(8), epochs=2, verbose=0)
+        with ctx.output_dir(f"{folder}/model") as local:
+            model.save(f"{local}/model.keras")
+        return model.get_weights()[0].tolist()
+
+    cluster = TFCluster.run(sc, main, None, 2)
+    assert sorted((node["addr"], node["port"]) for node in cluster.cluster_info) == [
+        (("10.77.1.2", 7100), 7200),
+        (("10.77.1.3", 7100), 7200),
+    ]
+    assert ("10.77.1.1", 7000) in leaks.ports()
+    first, second = cluster.train(sc.parallelize(programs.regression_rows(99), 3), 2).results
+    assert first == second and Path(folder, "model/model.keras").exists()
+
+
+def speculation_is_exact(sc, folder):
+    def straggle(index, rows):
+        slow = index == 0 and first_time(f"{folder}/straggler")
+        if index == 0 and not slow:
+            Path(folder, "twin").touch()
+        for number, row in enumerate(rows):
+            if slow and number == 4000:
+                leaks.wait_until(Path(folder, "twin").exists, 60)
+            yield row
+
+    rdd = sc.parallelize(range(40_000), 8).mapPartitionsWithIndex(straggle)
+    assert_exact(
+        TFCluster.run(sc, read_ids, {"batch_size": 500}, 2, queue_bytes=4096).train(rdd, 1), 40_000, 500, 1
+    )
+    assert Path(folder, "twin").exists()
+
+
+def test_hosts_train_together_on_the_ports_that_were_chosen(hosts, tmp_path):
+    hosts.call(keras_across_hosts, str(tmp_path), conf=ONE_EACH, **PORTS)
+
+
+def test_hosts_keep_an_epoch_exact_under_speculation(hosts, tmp_path):
+    speculation = {
+        "spark.speculation": "true",
+        "spark.speculation.quantile": 0.5,
+        "spark.speculation.efficiency.enabled": "false",
+    }
+    hosts.call(speculation_is_exact, str(tmp_path), conf={**ONE_EACH, **speculation})
+
+
+def blocked_ports_and_a_cut_link(sc, folder, names):
+    for port, address in [(7000, "10.77.1.1"), (7100, "10.77.1.3"), (7200, "10.77.1.3")]:
+        rule = ["to", address, "ipproto", "tcp", "dport", port, "prohibit"]
+        ip("-n", names[1], "rule", "add", *rule)
+        try:
+            with pytest.raises(StartupError, match=f"{address}:{port}"):
+                TFCluster.run(sc, read_ids, None, 2)
+        finally:
+            ip("-n", names[1], "rule", "delete", *rule)
+    cluster = TFCluster.run(sc, faults.read_for_ever, folder, 2)
+    [cut_off] = [node for node in cluster.cluster_info if node["host"] == "10.77.1.3"]
+    faults.while_training(folder, lambda: ip("-n", names[0], "link", "set", "port12", "down"))
+    try:
+        with pytest.raises(WorkerDiedError, match=r"10\.77\.1\.3.*heartbeats"):
+            cluster.train(faults.endless(sc))
+        leaks.wait_until(lambda: not psutil.pid_exists(cut_off["pid"]), 30, "the cut-off node to end itself")
+    finally:
+        ip("-n", names[0], "link", "set", "port12", "up")
+
+
+def test_hosts_with_a_blocked_port_or_a_cut_link_give_a_named_error(hosts, tmp_path):
+    hosts.call(
+        blocked_ports_and_a_cut_link,
+        str(tmp_path),
+        hosts.names,
+        conf=ONE_EACH,
+        TFOS_HEARTBEAT_TIMEOUT="8",
+        **PORTS,
+    )
+
+
+# Installs.
+
+
+def bare_python(folder):
+    """An interpreter with our dependencies, and without us."""
+    python("-m", "venv", folder / "venv", cwd=folder)
+    [site] = folder.glob("venv/lib/*/site-packages")
+    (site / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
+    interpreter = folder / "venv/bin/python"
+    run([interpreter, "-c", "import tfos_feed"], folder, code=1)
+    return interpreter
+
+
+def zipped(folder, version=None):
+    with zipfile.ZipFile(folder / "tfos_feed.zip", "w") as archive:
+        for file in (ROOT / "tfos_feed").rglob("*.py"):
+            text = f"VERSION = {version!r}" if version and file.name == "_version.py" else file.read_text()
+            archive.writestr(str(file.relative_to(ROOT)), text)
+    return folder / "tfos_feed.zip"
+
+
+@pytest.mark.parametrize("how", ["wheel", "git", "zip"])
+def test_installed_outside_the_checkout_it_runs_the_example(tmp_path, digits, how):
+    interpreter, example = bare_python(tmp_path), shutil.copytree(MNIST, tmp_path / "example")
+    flags = ["--py-files", zipped(tmp_path)] if how == "zip" else []
+    if how == "wheel":
+        source = shutil.copytree(
+            ROOT, tmp_path / "source", ignore=shutil.ignore_patterns(".*", "build", "out")
+        )
+        python("-m", "build", "--wheel", "--outdir", tmp_path, source, cwd=tmp_path)
+    if how != "zip":
+        package = next(tmp_path.glob("*.whl")) if how == "wheel" else f"git+file://{ROOT}"
+        run([interpreter, "-m", "pip", "install", "--no-deps", "--ignore-installed", package], tmp_path)
+    pythons = dict.fromkeys(["PYSPARK_PYTHON", "PYSPARK_DRIVER_PYTHON"], str(interpreter))
+    done = run(
+        ["spark-submit", "--master", faults.TWO_EXECUTORS, *flags, example / "mnist_spark.py", *digits],
+        tmp_path,
+        **pythons,
+    )
+    assert "Accuracy on 100 held-out digits" in done.stdout
+
+
+def refused(sc, folder):
+    with pytest.raises(StartupError, match=r"has tfos_feed version 0\.0\.1, and the driver has"):
+        TFCluster.run(sc, read_ids, None, 1)
+
+
+def test_another_version_on_an_executor_is_a_clear_error(tmp_path):
+    conf = {"spark.executorEnv.PYTHONPATH": str(zipped(tmp_path, "0.0.1"))}
+    with faults.own_driver(tmp_path, refused, **conf) as driver:
+        assert driver.wait(100) == 0, (tmp_path / "log").read_text()[-6000:]
+
+
+def test_a_spark_connect_session_is_refused(tmp_path):
+    source = f"""
+        import os
+        from pyspark.sql.connect.session import SparkSession
+        from tfos_feed import TFCluster
+
+        try:
+            TFCluster.run(SparkSession("sc://127.0.0.1:{free_port()}"), print, None, 1)
+        except TypeError as error:
+            print(error, flush=True)
+        os._exit(0)  # There is no server to say goodbye to.
+    """
+    assert (
+        "Spark Connect session is not supported"
+        in python(programs.script(source, tmp_path), cwd=tmp_path).stdout
+    )
+
+
+@pytest.mark.parametrize(("ending", "code"), [("pass", 0), ("1 / 0", 1)])
+def test_a_job_under_spark_submit_exits_with_its_outcome(tmp_path, ending, code):
+    source = f"""
+        from pyspark import SparkContext
+        from tfos_feed import TFCluster
+
+        def main(args, ctx):
+            feed = ctx.get_data_feed()
+            feed.next_batch(1)
+            {ending}
+            feed.next_batch(100)
+            print("the cluster was shut down at exit")
+
+        sc = SparkContext()
+        TFCluster.run(sc, main, None, 2).train(sc.parallelize(range(9)), 1)
+    """
+    done = run(["spark-submit", programs.script(source, tmp_path)], tmp_path, code=code)
+    assert ("shut down at exit\n" if code == 0 else "ZeroDivisionError") in done.stdout + done.stderr

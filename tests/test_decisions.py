@@ -1,0 +1,124 @@
+"""The pure decisions in `_core`."""
+
+import signal
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tfos_feed import DataError
+from tfos_feed._core import checkpoint, failures, placement, steps
+from tfos_feed._core.dealing import Ledger
+from tfos_feed._core.failures import Failure
+from tfos_feed._core.messages import Offer
+
+TF = "tensorflow.python.framework.errors_impl."
+
+
+def raised(name, text="", node="worker:0", when=0.0):
+    classes = (name,) if "." in name else (f"{TF}{name}Error", f"{TF}OpError")
+    return Failure("raised", text, node, classes=classes, when=when)
+
+
+@given(st.integers(1, 9), st.lists(st.integers(0, 50), max_size=20), st.integers(0, 99))
+def test_totals_differ_by_at_most_one_row_and_a_retry_changes_nothing(workers, sizes, cursor):
+    ledger = Ledger(workers, cursor)
+    answers = [ledger.tail(number, rows) for number, rows in enumerate(sizes)]
+    assert [ledger.tail(number, rows) for number, rows in enumerate(sizes)] == answers
+    assert sum(ledger.totals) == sum(sizes) and max(ledger.totals) - min(ledger.totals) <= 1
+    for number, rows in enumerate(sizes):
+        with pytest.raises(DataError):
+            ledger.tail(number, rows + 1)
+
+
+@given(st.integers(1, 300), st.integers(1, 70))
+def test_equal_steps(fewest, size):
+    totals = [fewest, fewest + 1]
+    for rank, total in enumerate(totals):
+        plan = steps.plan(totals, rank, size, False)
+        assert plan.steps == -(-totals[1] // size) and all(0 < each <= size for each in plan.last)
+        assert plan.full * size + sum(plan.last) == total + plan.padded
+        assert total < steps.rows_needed(plan.full + 1, size, False)
+
+
+SYMPTOMS = [
+    raised("Unavailable"),
+    Failure("spark", ""),
+    Failure("link", ""),
+    Failure("died", "", signal=signal.SIGABRT),
+]
+CAUSES = [
+    raised("builtins.ValueError"),
+    Failure("died", "", signal=9),
+    Failure("lost", ""),
+    Failure("data", ""),
+]
+
+
+@given(st.lists(st.sampled_from(SYMPTOMS), min_size=1), st.sampled_from(CAUSES), st.floats(0, 1))
+def test_the_cause_comes_first_even_when_its_symptoms_are_reported_earlier(symptoms, cause, delay):
+    late = Failure(**{**vars(cause), "when": delay})
+    assert failures.root_cause(symptoms, now=delay) is None
+    assert failures.root_cause([*symptoms, late], now=delay) is late
+    assert failures.root_cause(symptoms, now=failures.SETTLE) in symptoms
+
+
+@pytest.mark.parametrize(
+    ("failure", "restart"),
+    [
+        *((Failure(kind, ""), True) for kind in ("died", "lost", "timeout", "link")),
+        *((Failure(kind, ""), False) for kind in ("data", "spark", "early", "stopped")),
+        *((raised(n), True) for n in ("Aborted", "Unavailable", "DeadlineExceeded", "Cancelled", "DataLoss")),
+        (raised("FailedPrecondition"), True),
+        (raised("FailedPrecondition", "Error\n  File x, line 1\n    if nan in losses:\nno table"), True),
+        (raised("builtins.ConnectionError"), True),
+        (raised("builtins.ValueError"), False),
+        (raised("ResourceExhausted"), False),
+        (raised("Aborted", "Tensor had NaN values"), False),
+        (raised("Aborted", "Tensor had Inf values"), False),
+        (raised("Unavailable", "the finance service is down"), True),
+        (raised("FailedPrecondition", "Compilation failure: no kernel"), False),
+        (raised("Cancelled", "Incompatible shapes: [2] vs. [3]"), False),
+        (raised("InvalidArgument", "Attempting to use uninitialized value w"), True),
+        (raised("InvalidArgument", "index 7 is out of range"), False),
+        (raised("OutOfRange", node="evaluator:0"), True),
+        (raised("OutOfRange"), False),
+    ],
+)
+def test_the_restart_policy(failure, restart):
+    assert failures.may_pass(failure) is restart
+
+
+@given(st.integers(1, 9), st.integers(1, 5), st.randoms())
+def test_nodes_spread_over_executors_before_they_double_up(nodes, executors, random):
+    wanted, placed = placement.roles(nodes, 0, None, False), {}
+    for _ in range(nodes + 1):
+        for executor in random.sample(list(range(executors)) * 3, 3 * executors):
+            role = placement.admit(offer := Offer("host", str(executor)), placed, wanted, executors)
+            if not isinstance(role, str):
+                placed[role] = offer
+    load = [sum(offer.executor == str(n) for offer in placed.values()) for n in range(executors)]
+    assert sum(load) == nodes and max(load) - min(load) <= 1
+
+
+def test_nodes_on_one_host_never_share_a_gpu():
+    ps, first, second = wanted = placement.roles(3, 1, None, False)
+    placed = {first: Offer("a", "1", ("0",))}
+    assert placement.admit(Offer("b", "2", ("0",)), placed, wanted, 1) == second
+    assert placement.admit(Offer("a", "2", ("0",)), placed, wanted, 1) == ps
+    placed[ps] = Offer("a", "2", ("0",))
+    assert "GPU 0 on a is taken" in placement.admit(Offer("a", "2", ("0",)), placed, wanted, 1)
+    assert placement.visible(["1"], "4, 7") == ("7",)
+    for host_gpus, shares in [("0123", [(), ("0", "1"), ("2", "3")]), ("0", [(), (), ()])]:
+        unscheduled = dict.fromkeys(wanted, Offer("a", "1", None, tuple(host_gpus)))
+        assert [placement.gpus(role, unscheduled) for role in wanted] == shares
+
+
+def test_equal_arguments_have_one_fingerprint():
+    import argparse
+
+    assert checkpoint.fingerprint(argparse.Namespace(a=1, b={2, 3})) == checkpoint.fingerprint(
+        {"b": {3, 2}, "a": 1}
+    )
+    assert checkpoint.fingerprint([object()]) == checkpoint.fingerprint([object()])
+    assert checkpoint.fingerprint({"rate": 0.1}) != checkpoint.fingerprint({"rate": 0.2})

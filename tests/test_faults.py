@@ -1,0 +1,67 @@
+"""Promises 4, 5, 6 and 9."""
+
+import logging
+import sys
+import time
+
+import faults
+import pytest
+from programs import assert_healthy
+
+from tfos_feed import TFCluster
+from tfos_feed._driver import console, watchdog
+
+
+@pytest.mark.parametrize("name", faults.TABLE)
+def test_the_cause_comes_first_no_wait_is_endless_and_nothing_is_left(name, sc, tmp_path, no_leaks):
+    faults.TABLE[name](sc, str(tmp_path))
+    no_leaks.assert_nothing_left()
+    assert_healthy(sc)
+
+
+def test_output_reaches_the_driver_by_node_and_at_a_bounded_rate(sc, capfd):
+    def main(args, ctx):
+        print("to stdout")
+        print("to stderr", file=sys.stderr)
+        logging.warning("to the log")
+        for number in range(20_000 * ctx.rank):
+            print("flood", number)
+
+    TFCluster.run(sc, main, None, 2).shutdown()
+    out, err = capfd.readouterr()
+    assert "[worker:0] to stdout" in out and "[worker:0] to stderr" in err
+    assert "[worker:0] WARNING:root:to the log" in err
+    assert 500 < out.count("flood") < 5000 and "more lines were left out" in err
+
+
+def test_a_long_wait_says_who_waits_for_whom(sc, monkeypatch, caplog, capfd):
+    monkeypatch.setattr(watchdog, "NOTICE_SECONDS", 1)
+    monkeypatch.setattr(console, "_PLAIN_EVERY", 0.5)
+
+    def late(rows):
+        time.sleep(3)
+        return rows
+
+    def main(args, ctx):
+        for step, _ in enumerate(ctx.get_data_feed().batches(4)):
+            time.sleep(4 * (step == 1))
+
+    TFCluster.run(sc, main, None, 1).train(sc.parallelize(range(40), 1).mapPartitions(late))
+    assert "The workers are waiting for Spark" in caplog.text
+    assert "Spark is waiting for worker:0" in caplog.text
+    assert "epoch 1: 8 of 40 rows" in capfd.readouterr().err
+
+
+def test_only_the_clusters_own_processes_know_the_key(sc, caplog):
+    import psutil
+
+    caplog.set_level(logging.DEBUG, "tfos_feed")
+    cluster = TFCluster.run(
+        sc, lambda args, ctx: ctx.get_data_feed().next_round(), None, 1, env={"TOKEN": "s3cret"}
+    )
+    key, node = cluster._attempts.coordinator.key, cluster.cluster_info[0]
+    processes = [psutil.Process(node[name]) for name in ("pid", "supervisor_pid")]
+    visible = repr([node, *(p.cmdline() for p in processes)]) + caplog.text
+    assert not any(secret in visible for secret in (key.hex(), repr(key), "s3cret"))
+    assert key.hex() not in repr([p.environ() for p in processes])
+    cluster.shutdown()

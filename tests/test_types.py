@@ -1,0 +1,264 @@
+"""Promise 10: values arrive as they were sent, or a DataError names the column and the cause."""
+
+import datetime as dt
+import math
+from collections import namedtuple
+from decimal import Decimal
+
+import numpy as np
+import pyarrow as pa
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from pyspark.ml.linalg import Vectors, VectorUDT
+from pyspark.sql import Row, types
+
+from tfos_feed import DataError, TFCluster, testing
+from tfos_feed._core import dealing
+from tfos_feed._core.messages import Form
+from tfos_feed._core.steps import plan
+from tfos_feed._feeder import chunks
+from tfos_feed._worker import batching
+from tfos_feed._worker.request import Request
+from tfos_feed._worker.shaping import Shaper
+
+
+def unbatch(batch):
+    """A batch as plain Python rows."""
+    if isinstance(batch, dict):
+        return [dict(zip(batch, row, strict=True)) for row in zip(*map(unbatch, batch.values()), strict=True)]
+    if isinstance(batch, tuple):
+        return list(zip(*map(unbatch, batch), strict=True))
+    return [
+        unbatch(row) if isinstance(row, np.ndarray) else row
+        for row in (batch.tolist() if batch.dtype != object else batch)
+    ]
+
+
+def same(a, b):
+    if isinstance(a, dict):
+        return a.keys() == b.keys() and all(same(a[key], b[key]) for key in a)
+    if isinstance(a, list | tuple):
+        return len(a) == len(b) and all(map(same, a, b))
+    if isinstance(a, Decimal) and isinstance(b, float):
+        return a == Decimal(repr(b))
+    return a == b or (a != a and b != b)
+
+
+def deliver(source, batch_size, **options):
+    """Through a feeder's chunks and a worker's batcher, for one worker."""
+    shaper = Shaper(Request(batch_size, **options))
+    stripes = [chunk.stripe(*dealing.stripe(chunk.rows, 0, 1, 0)) for chunk in source]
+    blocks = (shaper.shape(payload.open()) for rows, payload in stripes if rows)
+    totals = [sum(rows for rows, _ in stripes)]
+    made = batching.batches(
+        blocks, lambda: shaper.paths, batch_size, False, lambda: plan(totals, 0, batch_size, False)
+    )
+    return [row for block, _ in made for row in unbatch(shaper.batch(block))]
+
+
+SCALARS = [
+    (st.booleans(), pa.bool_()),
+    (st.integers(-128, 127), pa.int8()),
+    (st.integers(-(2**63), 2**63 - 1), pa.int64()),
+    (st.floats(width=32), pa.float32()),
+    (st.floats(), pa.float64()),
+    (st.text(), pa.string()),
+    (st.binary(), pa.binary()),
+    (st.dates(), pa.date32()),
+    (st.datetimes(), pa.timestamp("us")),
+    (st.decimals(-(10**19), 10**19, places=6), pa.decimal128(38, 6)),
+]
+ONLY_IN_PYTHON = [(st.integers(-(2**70), 2**70) | st.floats(), None), (st.integers(0, 300), None)]
+
+
+def array_of(kind, length=None):
+    values, arrow = kind
+    return st.lists(values, min_size=length or 0, max_size=length or 3), arrow and pa.list_(arrow)
+
+
+def kinds(scalars):
+    leaves = st.recursive(
+        st.sampled_from(scalars),
+        lambda inner: st.builds(array_of, inner, st.sampled_from([None, 2])),
+        max_leaves=3,
+    )
+
+    def struct(a, b):
+        return st.fixed_dictionaries({"a": a[0], "b": b[0]}), a[1] and b[1] and pa.struct(
+            [("a", a[1]), ("b", b[1])]
+        )
+
+    return leaves | st.builds(struct, leaves, leaves)
+
+
+@given(kinds(SCALARS + ONLY_IN_PYTHON), st.integers(1, 5), st.sampled_from([1, 60, 1 << 20]), st.data())
+def test_values_arrive_as_they_were_sent_from_an_rdd(kind, batch_size, chunk_bytes, data):
+    rows = [{"x": value} for value in data.draw(st.lists(kind[0], min_size=1, max_size=12))]
+    assert same(rows, deliver(chunks.of_rows(rows, Form(), 1, chunk_bytes), batch_size))
+
+
+@given(kinds(SCALARS), st.integers(1, 5), st.sampled_from([1, 60, 1 << 20]), st.data())
+def test_values_arrive_as_they_were_sent_from_a_dataframe(kind, batch_size, chunk_bytes, data):
+    values = data.draw(st.lists(kind[0], min_size=1, max_size=12))
+    arrow = pa.table({"x": pa.array(values, kind[1])}).to_batches(max_chunksize=5)
+    assert same(
+        [{"x": v} for v in values], deliver(chunks.of_arrow(arrow, ["x"], Form(), 1, chunk_bytes), batch_size)
+    )
+
+
+def first_batch(rows, read="batches", size=100, **options):
+    def main(args, ctx):
+        return list(getattr(ctx.get_data_feed(), read)(size, **options))
+
+    return testing.run_in_process(main, None, rows)[0]
+
+
+Point = namedtuple("Point", "x y")
+
+
+def test_a_batch_has_the_shape_of_a_row(no_leaks):
+    assert first_batch([1, 2]).tolist() == [1, 2]
+    assert first_batch([[1, 2], [3, 4]]).shape == (2, 2)
+    assert first_batch([np.ones((2, 3), np.uint8)] * 4).dtype == np.uint8
+    assert unbatch(first_batch([[[1, 2], 3]])) == [([1, 2], 3)]
+    assert first_batch([Point(1, 2.5)]).y.tolist() == [2.5]
+    assert unbatch(first_batch([Row(a=1, b="x"), Row(b="y", a=2)])) == [
+        {"a": 1, "b": "x"},
+        {"a": 2, "b": "y"},
+    ]
+    rows = [{"a": 1, "b": 2.5, "v": Vectors.sparse(2, [1], [7]), "unread": object}]
+    chosen = first_batch(rows, columns=({"in": "a"}, ["a", "b", "v"], "b"), dtypes={"b": "float32"})
+    assert unbatch(chosen) == [({"in": 1}, [1, 2.5, 0, 7], 2.5)] and chosen[2].dtype == np.float32
+
+
+def test_arrays_of_unequal_length(no_leaks):
+    rows = [{"x": [1, 2], "s": ["a"]}, {"x": [], "s": ["b", "c"]}, {"x": [3], "s": []}]
+    assert first_batch(rows)["x"].dtype == object
+    assert first_batch(rows, pad=True)["s"].tolist() == [["a", ""], ["b", "c"], ["", ""]]
+    assert first_batch(rows, pad={"x": 3})["x"].tolist() == [[1, 2, 0], [0, 0, 0], [3, 0, 0]]
+    assert first_batch(rows, "dataset")["x"].to_list() == [[1, 2], [], [3]]
+    assert first_batch(rows, "dataset", pad=2)["s"].numpy().tolist() == [
+        [b"a", b""],
+        [b"b", b"c"],
+        [b"", b""],
+    ]
+    nested = [[[1], [2, 3]], [], [[4]]]
+    assert first_batch([(row,) for row in nested], "dataset")[0].to_list() == nested
+    assert first_batch([(row,) for row in nested], "dataset", pad=True)[0].shape == (3, 2, 2)
+
+
+def test_nulls_are_filled_on_request(no_leaks):
+    rows = [{"n": 1.5, "s": "a", "v": [1, None]}, {"n": None, "s": None, "v": None}]
+    filled = first_batch(rows, fill_null={"n": -1, "s": "?", "v": 9})
+    assert unbatch(filled) == [{"n": 1.5, "s": "a", "v": [1, 9]}, {"n": -1, "s": "?", "v": [9, 9]}]
+    assert first_batch([None, None], fill_null=math.inf).tolist() == [math.inf] * 2
+
+
+MANY = 20_000  # More rows than the first chunk has.
+
+
+@pytest.mark.parametrize(
+    ("rows", "read", "options", "message"),
+    [
+        ([{"x": 1}, {"x": None}], "batches", {}, "Column 'x' has a null.*fill_null"),
+        ([{"x": "a"}, {"x": None}], "batches", {"fill_null": 0}, "Column 'x'.*another type"),
+        ([{"x": 1}], "batches", {"columns": "y"}, r"no column 'y'.*\['x'\]"),
+        ([{"x": 1}], "batches", {"dtypes": {"y": int}}, r"dtypes names the column 'y'.*\['x'\]"),
+        ([{"x": 1}, {"x": "a"}], "batches", {}, "Column 'x' mixes int and str"),
+        ([{"x": {1}}], "batches", {}, "Column 'x' holds values of type set"),
+        ([(1, 2), (1, 2, 3)], "batches", {}, "fields of the rows differ"),
+        ([{"x": 300}], "batches", {"dtypes": "uint8"}, "Column 'x' holds 300"),
+        ([{"x": -1}], "batches", {"dtypes": "uint64"}, "Column 'x' holds -1"),
+        ([{"x": 1.5}], "batches", {"dtypes": "int32"}, r"Column 'x' holds 1\.5"),
+        ([{"x": 1e300}], "batches", {"dtypes": "float32"}, r"Column 'x' holds 1e\+300"),
+        ([{"x": 2**24 + 1}], "batches", {"dtypes": "float32"}, "Column 'x' holds 16777217"),
+        ([{"x": 2**53 + 1, "y": 0.5}], "batches", {"columns": ["x", "y"]}, "No one dtype"),
+        ([{"x": [1, 2, 3]}], "batches", {"pad": 2}, "Column 'x' has an array of length 3"),
+        ([{"x": 1}] * MANY + [{"x": 0.5}], "dataset", {}, r"0\.5.*dtypes=\{'x': 'float64'\}"),
+        ([{"x": 1}] * MANY + [{"x": 2**70}], "dataset", {}, "Column 'x' was int64.*dtypes="),
+        ([{"x": [1]}] * MANY + [{"x": [1, 2]}], "dataset", {}, r"dtypes=\{'x': 'ragged'\}"),
+    ],
+)
+def test_what_does_not_fit_is_a_data_error_that_names_the_column(no_leaks, rows, read, options, message):
+    with pytest.raises(DataError, match=message):
+        first_batch(rows, read, **options)
+
+
+def test_a_later_row_fits_once_it_is_declared(no_leaks):
+    def main(args, ctx):
+        return list(ctx.get_data_feed().dataset(1000, dtypes={"x": "float64", "v": "ragged int32"}))[-1]
+
+    last = testing.run_in_process(main, None, [{"x": 1, "v": [1]}] * MANY + [{"x": 0.5, "v": [1, 2]}])
+    assert (
+        last["x"].numpy().tolist() == [0.5] and last["v"].to_list() == [[1, 2]] and last["v"].dtype == "int32"
+    )
+
+
+COLUMNS = {
+    "byte": (types.ByteType(), [1, -128], "int8"),
+    "short": (types.ShortType(), [1, -300], "int16"),
+    "int": (types.IntegerType(), [1, 2**31 - 1], "int32"),
+    "long": (types.LongType(), [1, 2**63 - 1], "int64"),
+    "float": (types.FloatType(), [0.5, math.nan], "float32"),
+    "double": (types.DoubleType(), [0.1, math.inf], "float64"),
+    "bool": (types.BooleanType(), [True, False], "bool"),
+    "a.string": (types.StringType(), ["", "日本語 ☃\0"], "object"),
+    "binary": (types.BinaryType(), [b"a\0\0", b""], "object"),
+    "date": (types.DateType(), [dt.date(1969, 1, 2), dt.date(2030, 5, 6)], "datetime64[D]"),
+    "time": (types.TimestampNTZType(), [dt.datetime(2020, 1, 2, 3, 4, 5, 6)] * 2, "datetime64[us]"),
+    "decimal": (types.DecimalType(10, 2), [Decimal("0.10"), Decimal("-12345678.91")], "float64"),
+    "matrix": (types.ArrayType(types.ArrayType(types.IntegerType())), [[[1], [2]], [[3], [4]]], "int32"),
+    "ragged": (types.ArrayType(types.FloatType()), [[1.0], [2.0, 3.0]], "object"),
+}
+
+
+def test_every_column_type_from_a_real_dataframe(spark):
+    def main(args, ctx):
+        feed = ctx.get_data_feed()
+        chosen = {name: name for name in [*COLUMNS, "struct", "vector", "utc"]}
+        tensors = next(iter(feed.dataset(2, columns=("binary", "date", "ragged", "a.string"))))
+        filled = next(feed.batches(2, columns=("null", "null vector"), fill_null=7))
+        return (
+            next(feed.batches(2, columns=chosen)),
+            [t.to_list() if hasattr(t, "to_list") else t.numpy().tolist() for t in tensors],
+            filled,
+        )
+
+    more = {
+        "struct": (types.StructType().add("n", "long"), [(1,), (2,)]),
+        "vector": (VectorUDT(), [Vectors.dense(1, 2, 3), Vectors.sparse(3, [2], [9])]),
+        "utc": (
+            types.TimestampType(),
+            [dt.datetime(2020, 1, 1, tzinfo=dt.timezone(dt.timedelta(hours=2)))] * 2,
+        ),
+        "null": (types.IntegerType(), [None, 1]),
+        "null vector": (VectorUDT(), [Vectors.sparse(2, [], []), None]),
+        "unread": (types.MapType(types.StringType(), types.LongType()), [{}, None]),
+    }
+    every = {**COLUMNS, **more}
+    schema = types.StructType([types.StructField(name, column[0]) for name, column in every.items()])
+    frame = spark.createDataFrame(
+        list(zip(*(column[1] for column in every.values()), strict=True)), schema
+    ).coalesce(1)
+    [(batch, tensors, filled)] = TFCluster.run(spark, main, None, 1).train(frame).results
+    for name, (_, values, dtype) in COLUMNS.items():
+        assert same(values, unbatch(batch[name])) and batch[name].dtype == dtype, name
+    assert batch["struct"]["n"].tolist() == [1, 2] and batch["vector"].tolist() == [[1, 2, 3], [0, 0, 9]]
+    assert batch["utc"][0] == np.datetime64("2019-12-31T22:00")
+    assert tensors == [[b"a\0\0", b""], [-364, 22040], [[1], [2, 3]], [b"", "日本語 ☃\0".encode()]]
+    assert unbatch(filled) == [(7, [0, 0]), (1, [7, 7])] and filled[0].dtype == np.int32
+
+
+@pytest.mark.parametrize(
+    ("columns", "message"), [(None, "Column 'm' is of type map"), ("idd", r"\['id', 'm'\]")]
+)
+def test_a_dataframes_columns_are_refused_before_any_job_runs(spark, columns, message):
+    cluster = TFCluster.run(
+        spark, lambda args, ctx: list(ctx.get_data_feed().batches(2, columns=columns)), None, 1
+    )
+    jobs = spark.sparkContext.statusTracker().getJobIdsForGroup
+    before = max(jobs())
+    with pytest.raises(DataError, match=message):
+        cluster.train(spark.range(4).selectExpr("id", "map(id, id) as m"))
+    assert max(jobs()) == before
