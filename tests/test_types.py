@@ -107,6 +107,15 @@ def test_values_arrive_as_they_were_sent_from_a_dataframe(kind, batch_size, chun
     )
 
 
+@given(
+    st.lists(
+        st.tuples(st.floats() | st.integers(-9, 9), st.integers(-(2**33), 2**33) | st.booleans()), min_size=1
+    )
+)
+def test_values_arrive_as_they_were_sent_in_tuples_of_numbers(rows):
+    assert same(rows, deliver(chunks.of_rows(rows, Form(), 1, 1 << 20), 4))
+
+
 def first_batch(rows, read="batches", size=100, **options):
     def main(args, ctx):
         return list(getattr(ctx.get_data_feed(), read)(size, **options))

@@ -59,7 +59,8 @@ def ship(sc: Any, uri: str) -> Shipped:
         found = [(r, e) for r, e in found if e.name.endswith(".keras") and r.count("/") < 2]
         if len(found) != 1:
             raise ValueError(
-                f"{root} is neither a SavedModel, a .keras file, nor a folder with one .keras file: it holds {names[:10]}."
+                f"{root} is neither a SavedModel, a .keras file, nor a folder with one .keras file: "
+                f"it holds {names[:10]}."
             )
     version = hashlib.sha256(repr((root, found)).encode()).hexdigest()
     with _shipping:
@@ -139,7 +140,8 @@ def _check_tensors(
 ) -> None:
     if sorted(inputs.values()) != sorted(signature.inputs):
         raise ValueError(
-            f"input_mapping names the tensors {sorted(inputs.values())}. The model's inputs are {sorted(signature.inputs)}."
+            f"input_mapping names the tensors {sorted(inputs.values())}. "
+            f"The model's inputs are {sorted(signature.inputs)}."
         )
     for tensor, column in outputs.items():
         if tensor not in signature.outputs:

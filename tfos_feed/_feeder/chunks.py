@@ -37,7 +37,23 @@ class Chunk:
         if isinstance(self.content, list):
             return rows, pack(self.content[even] + ([] if extra is None else [self.content[extra]]))
         index = even if extra is None else np.append(np.arange(self.rows)[even], extra)
-        return rows, Payload.of(nest.transform(lambda _, column: np.array(column[index]), self.content))
+        return rows, Payload.of(nest.transform(lambda _, column: _compact(column[index]), self.content))
+
+
+@dataclass(frozen=True)
+class _Pixels:
+    """Integers that travel as bytes, and are int64 again when they are unpickled."""
+
+    values: np.ndarray
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return np.array, (self.values, "int64")
+
+
+def _compact(column: np.ndarray) -> Any:
+    if column.dtype == np.int64 and column.ndim > 1 and column.view(np.uint64).max(initial=0) < 256:
+        return _Pixels(column.astype(np.uint8))
+    return np.array(column)
 
 
 def pack(rows: list[Any]) -> Payload:

@@ -48,7 +48,9 @@ def _example_class() -> Any:
     entry = features.nested_type.add(name="FeatureEntry", options={"map_entry": True})
     entry.field.add(name="key", number=1, type=field.TYPE_STRING)
     entry.field.add(name="value", number=2, type_name=".Feature")
-    features.field.add(name="feature", number=1, type_name=".Features.FeatureEntry", label=field.LABEL_REPEATED)
+    features.field.add(
+        name="feature", number=1, type_name=".Features.FeatureEntry", label=field.LABEL_REPEATED
+    )
     file.message_type.add(name="Example").field.add(name="features", number=1, type_name=".Features")
     pool = descriptor_pool.DescriptorPool()
     pool.Add(file)
@@ -62,7 +64,8 @@ def encoder(dtypes: Sequence[tuple[str, str]]) -> Callable[[Any], bytes]:
         item = re.sub(r"^array<(.*)>$", r"\1", dtype)
         if item not in _LISTS or dtype == "array<vector>":
             raise DataError(
-                f"Column {name!r} is of type {dtype}. A tf.train.Example holds numbers, strings, bytes, and flat arrays of those."
+                f"Column {name!r} is of type {dtype}. "
+                "A tf.train.Example holds numbers, strings, bytes, and flat arrays of those."
             )
         plans.append((name, _LISTS[item], item, item != dtype))
 
@@ -94,9 +97,7 @@ def features_of(example: Any, binary: Collection[str]) -> dict[str, Feature]:
     for name, feature in example.features.feature.items():
         kind = feature.WhichOneof("kind")
         values = getattr(feature, kind).value if kind else [b""]
-        is_binary = kind in ("bytes_list", None) and (
-            name in binary or not all(map(_is_utf8, values))
-        )
+        is_binary = kind in ("bytes_list", None) and (name in binary or not all(map(_is_utf8, values)))
         found[name] = Feature(kind, len(values) != 1, is_binary)
     return found
 

@@ -21,7 +21,7 @@ import psutil
 
 from tfos_feed._node.launch import Setup
 from tfos_feed._node.supervisor import Supervisor
-from tfos_feed._wire import prctl
+from tfos_feed._wire import libc
 from tfos_feed._wire.rpc import Client
 
 _TERM_SECONDS = 0.5
@@ -32,7 +32,7 @@ def main() -> None:
     if os.fork():
         os._exit(0)
     os.setsid()
-    prctl.adopt_orphans()
+    libc.adopt_orphans()
     control = Client(setup.settings.coordinator, setup.settings.key, setup.settings.patience)
     folder = tempfile.mkdtemp(prefix="tfos_feed-", dir=setup.scratch)
     try:
@@ -53,6 +53,7 @@ def main() -> None:
 
 def _supervise(setup: Setup, control: Client, folder: str, pulse: int) -> None:
     keeper = os.getppid()
+    libc.reuse_freed_memory(one_arena=True)
     try:
         Supervisor(setup, control, folder, pulse).run()
     except BaseException:

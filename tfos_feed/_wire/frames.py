@@ -2,7 +2,6 @@
 
 import pickle
 import struct
-import zlib
 from collections.abc import Callable
 from typing import Any
 
@@ -84,8 +83,11 @@ class Payload:
         return pickle.loads(self._parts[0], buffers=self._parts[1:])
 
     def checksum(self, running: int) -> int:
+        import google_crc32c
+        import numpy as np
+
         for part in self._parts:
-            running = zlib.crc32(part, running)
+            running = google_crc32c.extend(running, np.frombuffer(part, np.uint8))
         return running
 
     def __reduce__(self) -> tuple[Any, ...]:

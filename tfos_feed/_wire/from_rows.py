@@ -2,6 +2,7 @@
 
 import datetime
 import decimal
+import marshal
 import struct
 from collections.abc import Mapping, Sequence
 from itertools import chain
@@ -137,6 +138,8 @@ def _times(values: Sequence[Any]) -> list[np.ndarray]:
 
 def _records(values: Sequence[Any], kinds: set[type], path: Path, fill: Any) -> Any:
     first = values[0]
+    if kinds == {tuple} and (numbers := _tuples_of_numbers(values)):
+        return numbers
     named = isinstance(first, Mapping) or hasattr(first, "__fields__") or hasattr(first, "_fields")
     names = names_of(first) if named else list(range(len(first)))
     if len(set(names)) < len(names) or not names:
@@ -150,11 +153,38 @@ def _records(values: Sequence[Any], kinds: set[type], path: Path, fill: Any) -> 
             f"{names_of(other)} in another. Choose with columns=, or use lists for values of varying length."
         )
     by_position = other is None and not any(issubclass(kind, Mapping) for kind in kinds)
-    fields = zip(*values, strict=True) if by_position else (_pick(values, name) for name in names)
+    fields = (
+        list(map(itemgetter(place), values)) if by_position else _pick(values, name)
+        for place, name in enumerate(names)
+    )
     converted = [_column(field, (*path, name), fill) for name, field in zip(names, fields, strict=True)]
     if not named:
         return tuple(converted)
     return (nest.Fields if hasattr(first, "_fields") else dict)(zip(names, converted, strict=True))  # type: ignore[arg-type]
+
+
+def _tuples_of_numbers(rows: Sequence[tuple[Any, ...]]) -> tuple[np.ndarray, ...] | None:
+    """`marshal` writes a tag and a fixed-size value for each number: checked and packed in one go, in C."""
+    if not rows[0] or not set(map(type, rows[0])) <= {float, int}:
+        return None
+    kinds = [(ord("g"), "<f8") if type(value) is float else (ord("i"), "<i4") for value in rows[0]]
+    fields = [("tag", "u1"), ("length", "<i4")]
+    for place, (_, code) in enumerate(kinds):
+        fields += [(f"tag{place}", "u1"), (f"value{place}", code)]
+    try:
+        data, record = marshal.dumps(rows, 2), np.dtype(fields)
+    except ValueError:
+        return None
+    if len(data) != 5 + len(rows) * record.itemsize:
+        return None
+    table = np.frombuffer(data, record, offset=5)
+    expected = {"tag": ord("("), "length": len(kinds), **{f"tag{n}": tag for n, (tag, _) in enumerate(kinds)}}
+    if not all((table[name] == value).all() for name, value in expected.items()):
+        return None
+    return tuple(
+        table[f"value{place}"].astype(np.float64 if code == "<f8" else np.int64, copy=False)
+        for place, (_, code) in enumerate(kinds)
+    )
 
 
 def _arrays(values: Sequence[Any], kinds: set[type], path: Path, fill: Any) -> Any:

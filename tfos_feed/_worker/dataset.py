@@ -11,6 +11,7 @@ import tensorflow as tf
 from tensorflow.python.data.ops.from_generator_op import _GeneratorDataset
 
 from tfos_feed._core.steps import HEAD
+from tfos_feed._wire import libc
 from tfos_feed._worker import keras_calls
 from tfos_feed._worker.link import Link
 from tfos_feed._worker.reading import SupersededError
@@ -107,6 +108,7 @@ class _Readers:
         ]
 
     def start(self, _: Any) -> Any:
+        libc.reuse_freed_memory()  # TensorFlow turns that off whenever it makes a generator dataset.
         number = next(self._numbers)
         self._open[number] = self._arrays(keras_calls.is_peeking())
         return np.int64(number)

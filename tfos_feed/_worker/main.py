@@ -12,14 +12,15 @@ from typing import Any
 
 from tfos_feed._core.failures import Failure
 from tfos_feed._core.messages import STACK_SIGNAL, WorkerSetup
-from tfos_feed._wire import prctl
+from tfos_feed._wire import libc
 from tfos_feed._worker import blame
 from tfos_feed._worker.context import Context
 from tfos_feed._worker.link import Link
 
 
 def main() -> None:
-    prctl.die_with_parent()
+    libc.die_with_parent()
+    libc.reuse_freed_memory()
     setup: WorkerSetup = pickle.load(sys.stdin.buffer)
     stacks = os.open(setup.stacks, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
     faulthandler.enable(stacks)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -32,7 +33,8 @@ class Layout:
         if column.dtype == object and column.size and not columns.is_text(column):
             raise DataError(
                 f"{nest.label(path)} holds {shaping.misfit(column, np.dtype(np.float64))!r}, which no tensor type "
-                f"holds exactly. Cast it in Spark, or round decimals with {nest.how_to_set('dtypes', path, repr('float64'))}."
+                f"holds exactly. Cast it in Spark, or round decimals with "
+                f"{nest.how_to_set('dtypes', path, repr('float64'))}."
             )
         return cls(path, column.dtype, varying, column.shape[1:], pad)
 
@@ -48,6 +50,11 @@ class Layout:
         )
         return [values] if self.pad else [values] + [tf.int64] * self.varying
 
+    @cached_property
+    def _ready(self) -> Any:
+        """What a column is like if it can go to TensorFlow as it is."""
+        return None if self.dtype.kind in "OmM" else (self.dtype, self.inner, self.varying)
+
     @property
     def spec(self) -> Any:
         shape = [None, *[None] * self.varying, *self.inner]
@@ -59,6 +66,8 @@ class Layout:
 
     def arrays(self, column: np.ndarray) -> list[np.ndarray]:
         """The values, and for a ragged tensor the lengths along each varying axis."""
+        if (column.dtype, column.shape[1:], 0) == self._ready:
+            return [column]
         lengths, items = [], column
         for _ in range(self.varying):
             if items.size and items.ndim == 1 and not columns.is_ragged(items):

@@ -1,0 +1,33 @@
+"""Settings of a node's own processes, on Linux. Elsewhere these do nothing, and process groups have to do."""
+
+import ctypes
+import signal
+import sys
+
+_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
+
+
+def _call(name: str, *arguments: int) -> None:
+    if sys.platform == "linux" and (function := getattr(ctypes.CDLL(None), name, None)):
+        function(*map(ctypes.c_long, arguments))
+
+
+def adopt_orphans() -> None:
+    _call("prctl", _PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def die_with_parent() -> None:
+    _call("prctl", _PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
+
+
+def reuse_freed_memory(one_arena: bool = False) -> None:
+    """Faulting a fresh page in costs more than all else that is done with its bytes.
+
+    These are the values at which glibc's own tuning ends. One arena keeps a thread for each feeder
+    from holding that much each.
+    """
+    _call("mallopt", _M_MMAP_THRESHOLD, 32 << 20)
+    _call("mallopt", _M_TRIM_THRESHOLD, 64 << 20)
+    if one_arena:
+        _call("mallopt", _M_ARENA_MAX, 1)
