@@ -275,5 +275,6 @@ def test_hdfs_path(monkeypatch):
 def test_importing_the_package_is_light(tmp_path):
     from programs import python
 
-    source = "import sys; from tfos_feed import TFCluster, TFNode, compat; print({'tensorflow', 'pandas'} & set(sys.modules))"
+    source = "import sys; from tfos_feed import TFCluster, TFNode, compat\n"
+    source += "print({'tensorflow', 'pandas'} & set(sys.modules))"
     assert python("-c", source, cwd=tmp_path).stdout.strip() == "set()"

@@ -1,0 +1,59 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(abspath $(VENV))/bin
+export PATH := $(BIN):$(PATH)
+MNIST := out/mnist/csv
+
+.PHONY: help setup java demo test test-cluster test-oldest lint bench bench-more bench-faults soak clean
+
+help: ## List these targets
+	@grep -E '^[a-z-]+:.*## ' Makefile | sed -E 's/:.*## /\t/' | expand -t 15
+
+setup: java $(VENV)/installed ## Make a virtual environment with all that the other targets need
+
+java:
+	@"$${JAVA_HOME:+$$JAVA_HOME/bin/}java" -version >/dev/null 2>&1 || \
+	  { echo "Spark needs Java 17 or newer: install it, and put java on the PATH or set JAVA_HOME." >&2; exit 1; }
+
+$(VENV)/installed: pyproject.toml | java
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet --compile -e '.[dev]' $(PINS)
+	touch $@
+
+demo: setup ## Train MNIST on two workers, on a local Spark
+	$(BIN)/python examples/mnist/mnist_data_setup.py --output out/mnist
+	$(BIN)/python examples/mnist/mnist_spark.py --cluster_size 2 --model out/mnist_model \
+	  --images $(MNIST)/train/images --labels $(MNIST)/train/labels \
+	  --test_images $(MNIST)/test/images --test_labels $(MNIST)/test/labels
+
+test: setup ## Run the tests
+	$(BIN)/pytest $(ARGS)
+
+test-cluster: setup ## Run the tests on standalone Spark, several hosts and other installs
+	$(BIN)/pytest -m cluster -rs $(ARGS)
+
+test-oldest: ## Run the core tests on Python 3.10, pyspark 3.5 and TensorFlow 2.16 (OLD_PYTHON=python3.10)
+	$(MAKE) test PYTHON=$(or $(OLD_PYTHON),python3.10) VENV=.venv-oldest \
+	  PINS="'pyspark==3.5.*' 'tensorflow==2.16.*' 'pyarrow<18' 'pandas<3' 'mlxtend<0.24'" \
+	  ARGS="--ignore tests/test_examples.py $(ARGS)"
+
+lint: setup ## Run ruff on all code, and mypy on the package
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: setup ## Measure the feed beside Spark's bare scan and TensorFlowOnSpark
+	$(BIN)/python benchmarks/feed.py $(ARGS)
+
+bench-more: setup ## Measure scaling, memory, start-up, storage and scoring
+	$(BIN)/python benchmarks/scaling.py
+	$(BIN)/python benchmarks/scoring.py
+
+bench-faults: setup ## Time each row of the fault table
+	$(BIN)/python benchmarks/faults.py
+
+soak: setup ## Run 100 clusters, each with a random fault at a random moment
+	$(BIN)/python benchmarks/soak.py $(ARGS)
+
+clean: ## Delete the environments and all output
+	rm -rf .venv .venv-oldest build dist out *.egg-info
