@@ -1,0 +1,76 @@
+"""What the benchmarks share. They report ratios within one run, as rates differ from machine to machine."""
+
+import os
+import statistics
+import sys
+import time
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from pyspark.sql import SparkSession
+
+BATCH = 256
+SECONDS = 3.0
+REPEATS = 3
+
+
+def session(master: str = "local-cluster[2,1,3072]") -> Any:
+    os.environ.update(PYSPARK_PYTHON=sys.executable, SPARK_LOCAL_IP="127.0.0.1", TF_CPP_MIN_LOG_LEVEL="3")
+    builder = SparkSession.builder.master(master).config("spark.executor.memory", "3g")
+    spark = (
+        builder.config("spark.ui.enabled", "false")
+        .config("spark.ui.showConsoleProgress", "false")
+        .getOrCreate()
+    )
+    spark.sparkContext.setLogLevel("ERROR")
+    return spark
+
+
+def bare_scan(data: Any) -> Callable[[], object]:
+    """The limit: a job that brings the rows to Python, and only iterates."""
+
+    def iterate(items: Iterable[Any]) -> Iterable[Any]:
+        for _ in items:
+            pass
+        return iter(())
+
+    if hasattr(data, "mapInArrow"):
+        return data.mapInArrow(iterate, "none int")._jdf.rdd().count
+    return lambda: data.foreachPartition(iterate)
+
+
+def batch_counter(read: str = "batches", **options: Any) -> Callable[[Any, Any], None]:
+    """A `map_fun` that only counts batches, for as many `train` calls as come."""
+
+    def main(args: None, ctx: Any) -> None:
+        feed, dataset = ctx.get_data_feed(), None
+        while feed.next_round():
+            if read == "dataset" and dataset is None:
+                dataset = feed.dataset(BATCH, **options)
+            for _ in range(feed.num_epochs):
+                sum(1 for _ in (feed.batches(BATCH, **options) if dataset is None else dataset))
+
+    return main
+
+
+def seconds_each(*jobs: Callable[[], object]) -> list[float]:
+    """For each job, the median of three timings of at least 3 s. The jobs take turns, after a warm-up."""
+
+    def timing(job: Callable[[], object]) -> float:
+        began, runs = time.monotonic(), 0
+        while time.monotonic() - began < SECONDS:
+            job()
+            runs += 1
+        return (time.monotonic() - began) / runs
+
+    for job in jobs:
+        job()
+    return [
+        statistics.median(each)
+        for each in zip(*([timing(job) for job in jobs] for _ in range(REPEATS)), strict=True)
+    ]
+
+
+def print_table(head: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    lines = [" | ".join(map(str, row)) for row in [head, ["---"] * len(head), *rows]]
+    print("\n" + "\n".join(f"| {line} |" for line in lines), flush=True)

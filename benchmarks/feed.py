@@ -1,0 +1,66 @@
+"""Rows per second through the feed, beside Spark's bare scan and TensorFlowOnSpark."""
+
+import argparse
+import statistics
+from typing import Any
+
+import common
+import tensorflowonspark_feed
+from shapes import SHAPES, Shape
+
+from tfos_feed import TFCluster
+
+
+def cached_epoch_seconds(cluster: Any, data: Any) -> float:
+    def replays(count: int) -> list[float]:
+        return [epoch.seconds for epoch in cluster.train(data, 1 + count, cache=True).epochs[1:]]
+
+    each = int(common.SECONDS / min(replays(2))) + 1
+    seconds = replays(common.REPEATS * each)
+    return statistics.median(
+        statistics.mean(seconds[n * each : (n + 1) * each]) for n in range(common.REPEATS)
+    )
+
+
+def measure(spark: Any, shape: Shape) -> list[str]:
+    data = shape.cached(spark)
+    with (
+        TFCluster.run(spark, common.batch_counter("batches"), None, 2) as arrays,
+        TFCluster.run(spark, common.batch_counter("dataset"), None, 2) as tensors,
+    ):
+        jobs = common.bare_scan(data), lambda: arrays.train(data, 1), lambda: tensors.train(data, 1)
+        seconds = [*common.seconds_each(*jobs), cached_epoch_seconds(arrays, data)]
+    limit, numpy, tf_data, cached = (shape.rows / each for each in seconds)
+    data.unpersist(blocking=True)
+    return [
+        shape.name,
+        f"{limit:,.0f}",
+        f"{numpy:,.0f} ({numpy / limit:.0%})",
+        f"{shape.target:.0%}" if shape.target else "",
+        f"{tf_data:,.0f} ({tf_data / numpy:.0%})",
+        f"{cached:,.0f} ({cached / limit:.1f}x)",
+    ]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("shapes", type=int, nargs="*", help="rows of the table, from 0; all by default")
+    parser.add_argument("--without-tensorflowonspark", action="store_true")
+    args = parser.parse_args()
+    numbers = args.shapes or list(range(len(SHAPES)))
+    with common.session() as spark:
+        rows = {}
+        for number in numbers:
+            rows[number] = measure(spark, SHAPES[number])
+            print(*rows[number], sep=" | ", flush=True)
+    compared = (
+        [] if args.without_tensorflowonspark else [number for number in numbers if SHAPES[number].target]
+    )
+    theirs = tensorflowonspark_feed.measure(compared) if compared else {}
+    head = ["Input", "Limit", "NumPy (of the limit)", "Target", "tf.data (of NumPy)", "Cached (to the limit)"]
+    table = [[*row, f"{theirs[number]:,.0f}" if number in theirs else ""] for number, row in rows.items()]
+    common.print_table([*head, "TensorFlowOnSpark"], table)
+
+
+if __name__ == "__main__":
+    main()
