@@ -4,12 +4,13 @@ BIN := $(abspath $(VENV))/bin
 export PATH := $(BIN):$(PATH)
 MNIST := out/mnist/csv
 
-.PHONY: help setup java demo test test-cluster test-oldest lint bench bench-more bench-faults soak clean
+.PHONY: help setup java demo test test-examples test-cluster test-oldest lint bench bench-more bench-faults soak clean
 
 help: ## List these targets
 	@grep -E '^[a-z-]+:.*## ' Makefile | sed -E 's/:.*## /\t/' | expand -t 15
 
 setup: java $(VENV)/installed ## Make a virtual environment with all that the other targets need
+	@$(BIN)/python -m compileall -q tfos_feed
 
 java:
 	@"$${JAVA_HOME:+$$JAVA_HOME/bin/}java" -version >/dev/null 2>&1 || \
@@ -29,13 +30,15 @@ demo: setup ## Train MNIST on two workers, on a local Spark
 test: setup ## Run the tests
 	$(BIN)/pytest $(ARGS)
 
+test-examples: setup ## Run every example, and check what it gives
+	$(BIN)/pytest -m example $(ARGS)
+
 test-cluster: setup ## Run the tests on standalone Spark, several hosts and other installs
 	$(BIN)/pytest -m cluster -rs $(ARGS)
 
 test-oldest: ## Run the core tests on Python 3.10, pyspark 3.5 and TensorFlow 2.16 (OLD_PYTHON=python3.10)
 	$(MAKE) test PYTHON=$(or $(OLD_PYTHON),python3.10) VENV=.venv-oldest \
-	  PINS="'pyspark==3.5.*' 'tensorflow==2.16.*' 'pyarrow<18' 'pandas<3' 'mlxtend<0.24'" \
-	  ARGS="--ignore tests/test_examples.py $(ARGS)"
+	  PINS="'pyspark==3.5.*' 'tensorflow==2.16.*' 'pyarrow<18' 'pandas<3' 'mlxtend<0.24'"
 
 lint: setup ## Run ruff on all code, and mypy on the package
 	$(BIN)/ruff check .

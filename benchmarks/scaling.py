@@ -138,6 +138,31 @@ def columns(spark: Any) -> Iterator[Row]:
     spark.catalog.clearCache()
 
 
+def tf_data(spark: Any) -> Iterator[Row]:
+    """What a batch costs one worker, with the rows on its disk and Spark out of the way."""
+
+    def main(args: None, ctx: Any) -> list[float]:
+        import tensorflow as tf
+
+        feed = ctx.get_data_feed()
+        dataset = feed.dataset(common.BATCH)
+        steps = sum(1 for _ in dataset)
+        ready = (
+            tf.data.Dataset.from_tensors(next(iter(dataset))).repeat(steps).with_options(dataset.options())
+        )
+        readers = lambda: feed.batches(common.BATCH), lambda: dataset, lambda: ready
+        began, costs = time.monotonic(), []
+        for reader in readers:
+            sum(1 for _ in reader())
+            costs.append((time.monotonic() - began) / steps * 1e6)
+            began = time.monotonic()
+        return costs
+
+    report = TFCluster.run(spark, main, None, 1).train(SHAPES[3].make(spark, 2_000_000), cache=True)
+    costs = "`batches` {:.0f}, `dataset` {:.0f}, a ready-made dataset {:.0f}".format(*report.results[0])
+    yield "Microseconds for a batch of 16 columns", costs
+
+
 def files(spark: Any) -> Iterator[Row]:
     def round_trip(uri: str, ctx: Any) -> int:
         ctx.get_data_feed().next_round()
@@ -157,7 +182,7 @@ def files(spark: Any) -> Iterator[Row]:
 if __name__ == "__main__":
     chosen = [
         each
-        for each in (start_up, rows, workers, partitions, columns, images, files)
+        for each in (start_up, rows, workers, partitions, columns, images, tf_data, files)
         if each.__name__ in sys.argv or len(sys.argv) == 1
     ]
     with common.session() as session:

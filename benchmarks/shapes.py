@@ -58,7 +58,8 @@ SHAPES = [
     ),
     Shape("DataFrame of 784-byte binary", 1_500_000, 0.55, frame_of(binary(784))),
     Shape(
-        "DataFrame of 200 KB binary, 2,000 partitions", 6_000,
+        "DataFrame of 200 KB binary, 2,000 partitions",
+        6_000,
         None,
         frame_of(binary(200_000), partitions=2000),
     ),

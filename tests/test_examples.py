@@ -32,6 +32,7 @@ def lines_in(folder):
     )
 
 
+@pytest.mark.example
 @pytest.mark.timeout(500)
 def test_mnist_trains_exports_and_scores_like_one_process(tmp_path):
     import keras
@@ -143,7 +144,7 @@ def test_csv_files_are_read_as_people_save_them(content):
 
 @pytest.mark.parametrize(
     ("content", "cause"),
-    [(b"5\n10", "line 2: a label is a digit"), (b"5.5", r"not 5\.5"), (b"1\nnan", "line 2")],
+    [(b"5\n10", "line 2: a label is a digit"), (b"5.5", r"not 5\.5"), (b"label\nn/a\n1", "line 2")],
 )
 def test_a_bad_line_is_named(content, cause):
     import mnist_data
@@ -152,11 +153,13 @@ def test_a_bad_line_is_named(content, cause):
         list(mnist_data.parse("labels.csv", content, mnist_data.label))
 
 
+@pytest.mark.example
 def test_tabular_stops_early(tmp_path):
     done = python(EXAMPLES / "tabular.py", cwd=tmp_path)
     assert accuracy(done) > 90 and int(re.search(r"Stopped after (\d+)", done.stdout)[1]) < 50
 
 
+@pytest.mark.example
 def test_click_through_has_the_vocabularies_of_one_process_and_serves_strings(spark, tmp_path):
     import click_through
     import keras
@@ -180,16 +183,19 @@ def test_click_through_has_the_vocabularies_of_one_process_and_serves_strings(sp
     assert liked > 0.5 > disliked
 
 
+@pytest.mark.example
 def test_images(tmp_path):
     done = python(EXAMPLES / "images.py", cwd=tmp_path)
     assert accuracy(done) > 90 and len(re.findall(r"301 +150 to 151 +19", done.stdout)) == 4
 
 
+@pytest.mark.example
 def test_gradient_tape_matches_one_process(tmp_path):
     done = python(EXAMPLES / "gradient_tape.py", cwd=tmp_path)
     assert float(re.search(r"from one process: (\S+)", done.stdout)[1]) < 1e-5
 
 
+@pytest.mark.example
 def test_the_sweep_runs_as_a_notebook(tmp_path):
     (tmp_path / "sweep.ipynb").write_bytes((EXAMPLES / "sweep.ipynb").read_bytes())
     run(

@@ -60,6 +60,19 @@ def test_inference_after_training_on_one_cluster(sc):
         assert cluster.inference(sc.parallelize([2, 3], 2)).collect() == [4, 9]
 
 
+def test_batches_score_after_training_and_may_reuse_their_buffer(sc):
+    def main(args, ctx):
+        assert sum(map(len, ctx.get_data_feed().batches(4))) == 9
+        feed, buffer = ctx.get_data_feed(train_mode=False), np.zeros((2, 1), int)
+        for batch in feed.batches(2):
+            buffer[: len(batch), 0] = batch
+            feed.batch_results(buffer[: len(batch)])
+
+    with TFCluster.run(sc, main, None, 1) as cluster:
+        cluster.train(sc.parallelize(range(9)))
+        assert cluster.inference(sc.parallelize(range(6), 1)).map(list).collect() == [[n] for n in range(6)]
+
+
 def test_a_thread_may_read_ahead_of_the_results(sc):
     def main(args, ctx):
         feed, ahead = ctx.get_data_feed(False), queue.Queue()

@@ -9,6 +9,7 @@ import sys
 import urllib.request
 from types import SimpleNamespace
 
+import psutil
 import pytest
 from programs import linear_model, regression_rows
 
@@ -126,6 +127,8 @@ def test_roles_each_have_a_valid_tf_config_and_only_workers_are_fed(sc, tmp_path
         sc, main_fun, None, 4, 1, master_node="master", eval_node=True, driver_ps_nodes=on_driver
     )
     assert cluster.train(sc.parallelize(range(6))).results == [3, 3]
+    assert psutil.pid_exists(cluster.cluster_info[2]["pid"])  # The evaluator runs until shutdown.
+    cluster.shutdown()
     assert sorted(os.listdir(tmp_path)) == ["0 ps", "1 master", "2 evaluator", "3 worker"]
     configs, ranks, workers = zip(
         *(json.loads(file.read_text()) for file in sorted(tmp_path.iterdir())), strict=True
@@ -228,6 +231,8 @@ def test_independent_workers(sc):
         (1, 3),
         (2, 3),
     ]
+    with pytest.raises(WorkerError, match="worker:2 raised"):
+        TFParallel.run(sc, lambda args, ctx: 1 / (2 - ctx.task_index), {}, 3, use_barrier=False)
     with pytest.raises(StartupError, match="Spark has 2"):
         TFParallel.run(sc, main_fun, {}, 3)
 

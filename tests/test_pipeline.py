@@ -77,9 +77,16 @@ def test_cross_validation_scores_each_fit_with_its_own_model(spark, tmp_path):
     grid = ParamGridBuilder().addGrid(estimator.steps, [3, 1]).build()
     pipeline = Pipeline(stages=[SQLTransformer(statement="select * from __THIS__"), estimator])
     tuned = CrossValidator(
-        estimator=pipeline, estimatorParamMaps=grid, evaluator=RegressionEvaluator(), numFolds=2, seed=1
+        estimator=pipeline,
+        estimatorParamMaps=grid,
+        evaluator=RegressionEvaluator(),
+        numFolds=2,
+        seed=1,
+        collectSubModels=True,
     ).fit(frame)
     assert tuned.avgMetrics == [10, 0]
+    assert tuned.subModels[0][0].transform(frame).first().prediction == 15
+    tuned.subModels = None
     tuned.save(str(tmp_path / "tuned"))
     assert CrossValidatorModel.load(str(tmp_path / "tuned")).transform(frame).first().asDict() == {
         "f": 0,

@@ -152,6 +152,7 @@ def test_arrays_of_unequal_length(no_leaks):
         [b"b", b"c"],
         [b"", b""],
     ]
+    assert first_batch(rows, "dataset", columns="x", map=lambda x: x + 1).to_list() == [[2, 3], [], [4]]
     nested = [[[1], [2, 3]], [], [[4]]]
     assert first_batch([(row,) for row in nested], "dataset")[0].to_list() == nested
     assert first_batch([(row,) for row in nested], "dataset", pad=True)[0].shape == (3, 2, 2)
@@ -162,6 +163,34 @@ def test_nulls_are_filled_on_request(no_leaks):
     filled = first_batch(rows, fill_null={"n": -1, "s": "?", "v": 9})
     assert unbatch(filled) == [{"n": 1.5, "s": "a", "v": [1, 9]}, {"n": -1, "s": "?", "v": [9, 9]}]
     assert first_batch([None, None], fill_null=math.inf).tolist() == [math.inf] * 2
+
+
+def in_chunks_of_their_own(*values, **options):
+    rows = [{"big": bytes(70_000), "x": value} for value in values]
+    return testing.run_in_process(
+        lambda args, ctx: [b.tolist() for b in ctx.get_data_feed().batches(1, columns="x", **options)],
+        None,
+        rows,
+    )
+
+
+def test_values_do_not_depend_on_where_chunks_are_cut(no_leaks):
+    ragged = {"fill_null": 0, "dtypes": {"x": "ragged"}}
+    assert unbatch(first_batch([{"x": [7, 8]}, {"x": None}], **ragged)["x"]) == [[7, 8], []]
+    assert in_chunks_of_their_own(None, [7, 8], None, pad=2, **ragged) == [[[0, 0]], [[7, 8]], [[0, 0]]]
+    assert in_chunks_of_their_own(["a"], [], pad=2) == [[["a", ""]], [["", ""]]]
+    with pytest.raises(DataError, match="Column 'x' mixes 0 and 'a'"):
+        in_chunks_of_their_own(None, "a", fill_null=0)
+    assert first_batch([{"s": None}, {"s": {"w": None}}], fill_null=0)["s"]["w"].tolist() == [0, 0]
+    assert unbatch(first_batch([[[1, 2], None], [[3, 4], 1]], fill_null=0)) == [([1, 2], 0), ([3, 4], 1)]
+    assert first_batch([Decimal("1234567890123456800")], dtypes="int64").tolist() == [1234567890123456800]
+
+
+def test_a_column_that_is_chosen_twice_is_two_arrays(no_leaks):
+    def main(args, ctx):
+        return any(np.shares_memory(x, y) for x, y in ctx.get_data_feed().batches(2, columns=(0, 0)))
+
+    assert not testing.run_in_process(main, None, [(1.0,)] * 100)
 
 
 MANY = 20_000  # More rows than the first chunk has.

@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import copy
 import threading
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -157,7 +158,7 @@ class TFEstimator(
         rows = _sources.by_position(dataset, [dataset.columns.index(name) for name in names]).toDF(*names)
         roles = {"driver_ps_nodes": args.driver_ps_nodes, "master_node": args.master_node}
         with (
-            _only_fit_for(args.export_dir),
+            _only_fit_for(sc, args.export_dir),
             TFCluster.run(
                 sc,
                 self.train_fn,
@@ -172,6 +173,7 @@ class TFEstimator(
             cluster.shutdown(grace_secs=args.grace_secs)
         model = TFModel(self.args)
         model._trained_with = args.input_mapping
+        _last_fitted[args.export_dir] = model._own_copy
         return self._copyValues(model)
 
     def _stored(self, sc: Any, path: str) -> dict[str, Any]:
@@ -204,7 +206,7 @@ class TFModel(
         super().__init__()
         self.args = Namespace(tf_args)
         self._trained_with: dict[str, str] | None = None
-        self._own_copy: dict[str, _models.Shipped] = {}  # A loaded stage's model, by the place it stands for.
+        self._own_copy = _OwnCopy()
         self._setDefault(
             input_mapping={},
             output_mapping={},
@@ -247,16 +249,21 @@ class TFModel(
         model = cls(args)
         model._trained_with = trained_with
         # Read at once, so that the stage can be saved over the place that it came from.
-        model._own_copy = {copy_of: _models.ship(sc, f"{path}/model")} if copy_of else {}
+        model._own_copy.update({copy_of: _models.ship(sc, f"{path}/model")} if copy_of else {})
         return model
 
 
+class _OwnCopy(dict[str, _models.Shipped]):
+    """The model of a stage that was loaded, or whose export a later fit has replaced, by the place it stands for."""
+
+
+_last_fitted: "weakref.WeakValueDictionary[str, _OwnCopy]" = weakref.WeakValueDictionary()
 _fitting: set[str] = set()
 _fitting_lock = threading.Lock()
 
 
 @contextlib.contextmanager
-def _only_fit_for(export_dir: str | None) -> Iterator[None]:
+def _only_fit_for(sc: Any, export_dir: str | None) -> Iterator[None]:
     with _fitting_lock:
         if export_dir in _fitting:
             raise ValueError(
@@ -265,6 +272,9 @@ def _only_fit_for(export_dir: str | None) -> Iterator[None]:
             )
         _fitting.update([export_dir] if export_dir else [])
     try:
+        if export_dir and (earlier := _last_fitted.pop(export_dir, None)) is not None:
+            with contextlib.suppress(ValueError):  # That fit may have exported nothing.
+                earlier[export_dir] = _models.ship(sc, export_dir)
         yield
     finally:
         _fitting.difference_update([export_dir])

@@ -65,7 +65,8 @@ def _is_number(field: str) -> bool:
 
 def _is_heading(fields: list[str]) -> bool:
     numbered = len(fields) > 2 and fields == [str(number) for number in range(len(fields))]
-    return numbered or not any(map(_is_number, fields))
+    missing = re.fullmatch(r"nan|n/?a|null|none|[+-]?inf(inity)?|#.*[!?]|#n/a", fields[0], re.IGNORECASE)
+    return numbered or not (missing or any(map(_is_number, fields)))
 
 
 def parse(path: str, content: bytes, convert: Callable[[Any], Any]) -> Iterator[Any]:

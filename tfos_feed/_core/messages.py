@@ -13,14 +13,22 @@ STACK_SIGNAL = signal.SIGUSR2  # Makes a worker write down its Python stacks.
 
 
 @dataclass(frozen=True)
+class Nulls:
+    """What becomes of nulls. Each field is one value, or a dict by column."""
+
+    fill: Any = None
+    varying: Any = None  # True for arrays that are declared to vary in length, where a null is an empty one.
+
+
+@dataclass(frozen=True)
 class Form:
     """What a pass is asked for. Workers share a pass only if they ask for the same."""
 
     purpose: Literal["train", "validation", "adapt"] = "train"
     as_rows: bool = False  # Pickled rows for `next_batch`, rather than columns.
     columns: tuple[Name, ...] | None = None
-    fill_null: Any = field(default=None, compare=False)
-    fill_text: str = "None"  # Stands for `fill_null` in comparisons, where a NaN would differ from itself.
+    nulls: Nulls = field(default=Nulls(), compare=False)
+    nulls_text: str = ""  # Stands for `nulls` in comparisons, where a NaN would differ from itself.
 
 
 @dataclass(frozen=True)
@@ -73,6 +81,7 @@ class WorkerStatus:
     terminated: bool = False
     op_seconds: float = 0.0  # How long the main thread has been inside one TensorFlow call.
     in_collective: bool = False
+    in_lockstep: bool = False  # It uses a strategy, so a compiled step may be an all-reduce.
     serving: bool = False  # Inside `tf.distribute.Server.join`, which never returns.
 
 

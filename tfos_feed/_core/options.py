@@ -111,6 +111,9 @@ class ClusterOptions:
 
     @property
     def roles(self) -> list[Role]:
+        if self.part_of:
+            first = self.part_of[0]
+            return [Role(first + rank, "worker", first + rank, rank) for rank in range(self.num_executors)]
         return placement.roles(self.num_executors, self.num_ps, self.master_node, bool(self.eval_node))
 
     @property

@@ -6,6 +6,7 @@ feeders hold every task slot, so one run goes at a time. A pass that has to give
 of its seats are idle. Otherwise it is suspended, and its next run is to the nodes like a retry.
 """
 
+import math
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -37,6 +38,13 @@ class Pass:
 
     def has(self, *states: str) -> bool:
         return any(seat.state in states for seat in self.seats.values())
+
+    def is_epoch(self, workers: int) -> bool:
+        """`next_batch` may hand out a worker's last row before the worker knows that it is the last."""
+        totals = self.totals if self.form.as_rows and self.totals else [None] * workers
+        return len(self.seats) == workers and all(
+            seat.tally.finished or seat.tally.rows == totals[rank] for rank, seat in self.seats.items()
+        )
 
     @property
     def trains(self) -> bool:
@@ -103,8 +111,9 @@ class Schedule:
         for each in list(self.live.values()):
             if each.round.number <= through_round and each.form.purpose != "validation":
                 self.leave(rank, each.id, each.seats.setdefault(rank, Seat()).tally, now, for_good=True)
+        # A worker that has terminated may still read the validation rows of its last round.
         retired = min(self._done_with)
-        for key in [key for key in self._spools if key[0] <= retired]:
+        for key in [key for key in self._spools if key[0] <= retired < math.inf]:
             self.orders.append(Order("drop_spool", (self._spools.pop(key).id,)))
 
     def decide(self, held: bool, errand: bool, now: float) -> Pass | None:

@@ -33,7 +33,7 @@ def summarize(each: Pass, workers: int, now: float, not_before: float = 0.0) -> 
         dropped=sum(t.dropped for t in tallies),
         padded=sum(t.padded for t in tallies),
         exact=each.exact,
-        complete=all(t.finished for t in tallies),
+        complete=each.is_epoch(workers),
         _waited=sum(t.waited for t in tallies) / workers,
     )
 

@@ -54,8 +54,12 @@ def is_deadlock(sights: Sequence[Sight], seconds: float) -> bool:
     """Whether workers that are out of step can be seen to wait for one another, rather than be slow."""
     running = [s for s in sights if not s.returned]
     return mismatch(sights) is not None and all(
-        s.quiet >= seconds and (s.worker.starving or s.worker.op_seconds >= seconds) for s in running
+        s.quiet >= seconds and (s.worker.starving or _waits_for_peers(s.worker, seconds)) for s in running
     )
+
+
+def _waits_for_peers(worker: WorkerStatus, seconds: float) -> bool:
+    return worker.op_seconds >= seconds and (worker.in_collective or worker.in_lockstep)
 
 
 def _blamelessness(sight: Sight) -> tuple[bool, bool, bool, int, float]:

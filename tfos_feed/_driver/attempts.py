@@ -134,7 +134,7 @@ class Attempts:
             kept = self._earlier
         result.epochs = report.listed([*kept, *passes])
         result.restarts, result.resumed_from = len(self._restarted_after), resumed
-        if hub.ended and hub.cause is None and not result.finished:
+        if (hub.ended or coordinator.all_returned()) and hub.cause is None and not result.finished:
             result.finished, result.results = True, self.results()
         unlisted = sum(bool(each.steps) for each in [*kept, *passes]) - len(result.epochs)
         if unlisted > self._unlisted:

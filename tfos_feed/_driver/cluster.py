@@ -197,6 +197,8 @@ class TFCluster:
     def _train_is_over(self, now: float, feed_timeout: float) -> bool:
         coordinator = self._attempts.coordinator
         feeding, watchdog = coordinator.feeding, coordinator.watchdog
+        if coordinator.all_returned():
+            return coordinator.evaluating()  # Otherwise the nodes are about to end.
         if waiting := feeding.waiting_for_driver():
             # The others are given time to catch up, unless they are held up by the one that waits.
             settled = all(node.returned or node.role.rank in waiting for node in coordinator.hub.workers)

@@ -9,6 +9,7 @@ One monitor thread observes, decides and acts: it advances the feeding, lets the
 ends all nodes when every worker has returned or there is a root cause.
 """
 
+import dataclasses
 import math
 import os
 import secrets
@@ -126,9 +127,7 @@ class Coordinator:
         site, options = self.site, self.site.options
         alone = options.part_of
         return Briefing(
-            role=Role(alone[0] + role.executor_id, "worker", *[alone[0] + role.executor_id] * 2)
-            if alone
-            else role,
+            role=dataclasses.replace(role, rank=role.task_index) if alone else role,
             workers=alone[1] if alone else options.workers,
             cluster_spec={} if alone else self.cluster_spec(),
             default_fs=site.default_fs,
@@ -147,7 +146,7 @@ class Coordinator:
             node = self.hub.nodes[name]
             if status.progress != node.worker.progress:
                 node.last_progress = time.monotonic()
-            node.worker = status
+            node.worker, node.last_status = status, time.monotonic()
             if node.role.rank is not None:
                 self.feeding.note(node.role.rank, status)
             return self.meetings.stop
@@ -192,16 +191,23 @@ class Coordinator:
             cause = failures.root_cause(hub.failures, now)
             hub.cause = cause and self.watchdog.blame(cause)
             return cause is not None
-        if self._started and self._all_returned():
-            others = [node for node in hub.nodes.values() if node.role.job_name == "evaluator"]
-            hub.wait(lambda: hub.failures or all(node.returned for node in others), self.grace)
+        if self.all_returned() and (hub.closing or not self.evaluating()):
+            hub.wait(lambda: hub.failures or not self.evaluating(), self.grace)
             return not hub.failures
         self.feeding.advance()
         self.watchdog.check(now)
         self._send_scalars(now)
         return False
 
-    def _all_returned(self) -> bool:
+    def evaluating(self) -> bool:
+        """An evaluator runs on after the workers, until `shutdown` and its grace."""
+        return any(
+            node.role.job_name == "evaluator" and not node.returned for node in self.hub.nodes.values()
+        )
+
+    def all_returned(self) -> bool:
+        if not (self._started and all(node.loaded for node in self.hub.nodes.values())):
+            return False
         # Under a parameter server strategy the workers only serve, and the chief's return is the end.
         chief, *others = self.hub.workers
         return chief.returned and all(node.returned or node.worker.serving for node in others)

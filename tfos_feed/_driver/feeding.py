@@ -80,9 +80,7 @@ class Feeding:
 
     def epochs_done(self) -> int:
         workers = self.schedule.workers
-        done = sum(
-            sum(seat.tally.finished for seat in each.seats.values()) == workers for each in self.passes()
-        )
+        done = sum(each.is_epoch(workers) for each in self.passes())
         return done + (self.resumed if len(self._calls) == 1 else 0)
 
     def waiting_for_driver(self) -> set[int]:

@@ -26,6 +26,7 @@ class Node:
     supervisor_pid: int
     last_beat: float = field(default_factory=time.monotonic)
     last_progress: float = field(default_factory=time.monotonic)
+    last_status: float = 0.0
     orders: list[Order] = field(default_factory=list)
     status: NodeStatus = field(default_factory=NodeStatus)
     worker: WorkerStatus = field(default_factory=WorkerStatus)

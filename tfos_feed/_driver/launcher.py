@@ -103,8 +103,8 @@ class Launcher:
         hub, timeout = self._hub, self._options.reservation_timeout
         while True:
             with hub.changed:
-                if hub.wait(lambda: hub.failures or ready(), 0.1):
-                    return not hub.failures
+                if hub.wait(lambda: hub.failures or hub.ending or ready(), 0.1):
+                    return not (hub.failures or hub.ending)
             now = time.monotonic()
             if now - self._began > timeout:
                 self._fail(f"Gave up after reservation_timeout={timeout:g} s, waiting for {what}.{advice}")

@@ -3,6 +3,7 @@
 import contextlib
 import pickle
 import posixpath
+import re
 import secrets
 import tempfile
 import threading
@@ -32,9 +33,9 @@ class Publication:
             self.scratch = f"{self.target}/_tfos_feed-{secrets.token_hex(6)}"
             self.staged = f"{self.scratch}/new"
             folder = self.target
-            while (found := self.files.stat(folder)) is None and "/" in folder:
+            while (found := self.files.stat(folder)) is None and (parent := _parent(folder)) != folder:
                 self._made.append(folder)
-                folder = posixpath.dirname(folder)
+                folder = parent
             if found and not found.is_folder:
                 raise NotADirectoryError(f"{folder} is a file")
             self.files.make_folder(self.staged)
@@ -76,6 +77,13 @@ class Publication:
                 for folder in [] if self._committed else self._made:
                     if not self.files.list(folder):
                         self.files.delete(folder)
+
+
+def _parent(uri: str) -> str:
+    """The root is its own parent."""
+    place = re.match(r"[^:/]+:(//[^/]*)?", uri)
+    start = place.end() if place else 0
+    return uri[:start] + posixpath.dirname(uri[start:])
 
 
 def check_writable(storage: Storage, uri: str, argument: str) -> None:

@@ -13,6 +13,8 @@ from tfos_feed._driver.leases import Leases
 _LET_GO_SECONDS = 30.0
 _COLLECTIVE_SECONDS = 5.0
 _STACK_SECONDS = 2.0
+_STALE_SECONDS = 2.0
+_LONG_OP_SECONDS = 600.0
 _SAVING_FACTOR = 10  # Saving through `ctx` is progress, for at most this many feed timeouts.
 
 
@@ -28,6 +30,11 @@ class Watchdog:
     def check(self, now: float) -> None:
         hub = self._hub
         for node in hub.nodes.values():
+            if now - node.last_status > _STALE_SECONDS:
+                # Its status thread cannot get the GIL, so it is not waiting for anyone.
+                node.worker = dataclasses.replace(
+                    node.worker, starving=False, in_collective=False, op_seconds=0
+                )
             if now - node.last_beat > hub.patience:
                 text = (
                     f"{node.name} ({node.where}) has missed its heartbeats for {hub.patience:g} s: it is frozen, "
@@ -120,10 +127,17 @@ class Watchdog:
                 failure = self._returned_early(returned[0], peer.name)
                 return self._hub.fail(dataclasses.replace(failure, text=f"{failure.text}\n{self.describe()}"))
             current = self._feeding.schedule.live.get(peer.worker.pass_id or 0)
-            if current and quiet > _LET_GO_SECONDS and peer.worker.op_seconds > _LET_GO_SECONDS:
+            # Outside a pass, one long op may well be the chief's own work.
+            call = self._feeding.call
+            patience = (
+                _LET_GO_SECONDS
+                if current
+                else max(call.feed_timeout if call else _LONG_OP_SECONDS, _LET_GO_SECONDS)
+            )
+            if min(quiet, peer.worker.op_seconds) > patience:
                 # If the peer is in an all-reduce, that fails once the worker is gone. If not, no harm is done.
                 for node in returned:
-                    seat = current.seats.get(node.role.rank or 0)
+                    seat = current.seats.get(node.role.rank or 0) if current else None
                     if not node.let_go and not (seat and seat.tally.finished):
                         node.let_go = True
                         self._hub.tell(node, "release")

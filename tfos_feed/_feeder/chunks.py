@@ -134,7 +134,7 @@ def of_arrow(
     def cut(table: Any, last: bool) -> Chunk:
         arrays = [c.chunk(0) if c.num_chunks == 1 else c.combine_chunks() for c in table.columns]
         pairs = zip(names, arrays, strict=True)
-        content = {name: from_arrow.convert(array, (name,), form.fill_null) for name, array in pairs}
+        content = {name: from_arrow.convert(array, (name,), form.nulls) for name, array in pairs}
         return Chunk(len(table), content, last)
 
     targets = _targets(chunk_bytes)

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from tfos_feed._core.messages import Nulls
 from tfos_feed._wire import columns
 from tfos_feed.errors import DataError
 
@@ -144,7 +145,7 @@ def score(
             batch = whole.slice(start, rows)
             arrays = {
                 tensor: _fit(
-                    from_arrow.convert(batch.column(at), (column,), None),
+                    from_arrow.convert(batch.column(at), (column,), Nulls()),
                     column,
                     tensor,
                     model.signature.inputs[tensor],
@@ -170,6 +171,10 @@ def _fit(values: np.ndarray, column: str, tensor: str, spec: Spec) -> np.ndarray
         raise DataError(f"{problem}: its values would change.")
     if shape is None or shape[1:].count(None) > 1:
         return cast
+    have, want = ([size for size in sizes[1:] if size != 1] for sizes in (cast.shape, shape))
+    # Flat values take any shape and nested ones may be flattened, but other axes would be scrambled.
+    if min(len(have), len(want)) > 1 and None not in want and have != want:
+        raise DataError(f"{problem}: a row has the shape {cast.shape[1:]}.")
     try:
         return cast.reshape(len(cast), *[-1 if size is None else size for size in shape[1:]])
     except ValueError:

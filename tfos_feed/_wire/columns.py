@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from tfos_feed._core import nest
+from tfos_feed._core.messages import Nulls
 from tfos_feed._core.nest import Path
 from tfos_feed.errors import DataError
 
@@ -34,6 +35,10 @@ def objects(values: Sequence[Any]) -> np.ndarray:
 
 def is_ragged(column: np.ndarray) -> bool:
     return column.dtype == OBJECT and column.ndim == 1 and len(column) > 0 and type(column[0]) is np.ndarray
+
+
+def is_hole(column: np.ndarray) -> bool:
+    return column.dtype == OBJECT and column.size > 0 and isinstance(column.flat[0], Hole)
 
 
 def is_text(column: np.ndarray) -> bool:
@@ -105,7 +110,8 @@ def _objects_exactly(column: np.ndarray, dtype: np.dtype, rounding: bool) -> np.
         if dtype.kind != "f" or isinstance(before, int) or not np.isfinite(after):
             return None
         # A decimal survives if the double prints as the same digits.
-        if not (rounding or (isinstance(before, decimal.Decimal) and decimal.Decimal(repr(after)) == before)):
+        digits = isinstance(before, decimal.Decimal) and abs(after) < 2**53
+        if not (rounding or (digits and decimal.Decimal(repr(after)) == before)):
             return None
     return result.reshape(column.shape)
 
@@ -147,9 +153,10 @@ def filler(fill: Any, rows: int, like: np.ndarray | None, path: Path) -> np.ndar
             items = unnest(items, path)[1]
         if value.ndim == 0 and is_ragged(like):
             return objects([items.reshape(-1)[:0]] * rows)
+        text = is_text(items) or (items.dtype == OBJECT and not items.size)
         if items.dtype.kind in "mM" and value.dtype.kind in "iu":
             value = value.astype(items.dtype)
-        if value.size and items.size and is_text(value) != is_text(items):
+        if value.size and (items.size or text) and is_text(value) != text:
             raise DataError(
                 f"{nest.label(path)} has a null, and the fill value {fill!r} is of another type than the "
                 f"column. Give {nest.how_to_set('fill_null', path, '...')}."
@@ -161,15 +168,17 @@ def filler(fill: Any, rows: int, like: np.ndarray | None, path: Path) -> np.ndar
     return np.repeat(value[np.newaxis], rows, axis=0)
 
 
-def with_nulls(present: np.ndarray | None, null: np.ndarray, fill_null: Any, path: Path) -> np.ndarray:
+def with_nulls(present: np.ndarray | None, null: np.ndarray, nulls: Nulls, path: Path) -> np.ndarray:
     """Puts the fill value where `null` is set, and the rows of `present` elsewhere."""
-    fill = nest.option_for(fill_null, path)
+    fill = nest.option_for(nulls.fill, path)
     if fill is None:
         raise DataError(
             f"{nest.label(path)} has a null. Drop such rows in Spark, or give "
             f"{nest.how_to_set('fill_null', path, '...')}."
         )
-    if present is None:
+    if present is None or is_hole(present):
         return objects([Hole(fill)] * len(null))
+    if nest.option_for(nulls.varying, path) and len(present):
+        present = as_ragged(present)
     both = concat([present, filler(fill, int(null.sum()), present, path)], path)
     return both[np.argsort(np.argsort(null, kind="stable"))]

@@ -6,6 +6,7 @@ import numpy as np
 import pyarrow as pa
 
 from tfos_feed._core import nest
+from tfos_feed._core.messages import Nulls
 from tfos_feed._core.nest import Path
 from tfos_feed._wire import columns
 from tfos_feed.errors import DataError
@@ -41,24 +42,24 @@ def row_bytes(array: pa.Array) -> np.ndarray | int:
     return max(kind.bit_width // 8, 1) if pa.types.is_primitive(kind) and not pa.types.is_null(kind) else 16
 
 
-def convert(array: pa.Array, path: Path, fill: Any) -> Any:
+def convert(array: pa.Array, path: Path, nulls: Nulls) -> Any:
     kind = array.type
     if pa.types.is_struct(kind) and not _is_vector(kind):
         children = zip(kind, array.flatten(), strict=True)
-        return {field.name: convert(child, (*path, field.name), fill) for field, child in children}
+        return {field.name: convert(child, (*path, field.name), nulls) for field, child in children}
     if array.null_count:
         null = array.is_null().to_numpy(zero_copy_only=False)
-        present = convert(array.drop_null(), path, fill)
+        present = convert(array.drop_null(), path, nulls)
         shapeless = null.all() and (_is_list(kind) or _is_vector(kind))
         return nest.transform(
-            lambda at, leaf: columns.with_nulls(None if shapeless else leaf, null, fill, at), present, path
+            lambda at, leaf: columns.with_nulls(None if shapeless else leaf, null, nulls, at), present, path
         )
     if _is_vector(kind):
         return _vectors(array, path)
     if _is_list(kind):
         lengths = _lengths(array)
         return nest.transform(
-            lambda _, leaf: columns.renest(leaf, lengths), convert(array.flatten(), path, fill)
+            lambda _, leaf: columns.renest(leaf, lengths), convert(array.flatten(), path, nulls)
         )
     if pa.types.is_decimal(kind):
         exact = columns.objects(array.to_pylist())

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from tfos_feed._core import nest
-from tfos_feed._core.messages import Form, Name
+from tfos_feed._core.messages import Form, Name, Nulls
 from tfos_feed._core.nest import Path
 from tfos_feed._wire import columns
 from tfos_feed.errors import DataError
@@ -20,8 +20,8 @@ from tfos_feed.errors import DataError
 
 def convert(rows: Sequence[Any], form: Form) -> Any:
     if form.columns is None:
-        return _column(rows, (), form.fill_null)
-    return {name: _column(_pick(rows, name), (name,), form.fill_null) for name in form.columns}
+        return _column(rows, (), form.nulls)
+    return {name: _column(_pick(rows, name), (name,), form.nulls) for name in form.columns}
 
 
 def names_of(row: Any) -> list[Name]:
@@ -73,14 +73,14 @@ def _family(kind: type) -> str:
     return kind.__name__
 
 
-def _column(values: Sequence[Any], path: Path, fill: Any) -> Any:
+def _column(values: Sequence[Any], path: Path, nulls: Nulls) -> Any:
     kinds = set(map(type, values))
     if not kinds:
         return np.empty(0)
     if type(None) in kinds:
         null = np.array([value is None for value in values])
-        present = None if null.all() else _column([v for v in values if v is not None], path, fill)
-        return nest.transform(lambda at, leaf: columns.with_nulls(leaf, null, fill, at), present, path)
+        present = None if null.all() else _column([v for v in values if v is not None], path, nulls)
+        return nest.transform(lambda at, leaf: columns.with_nulls(leaf, null, nulls, at), present, path)
     families = set(map(_family, kinds))
     if len(families) > 1:
         raise DataError(f"{nest.label(path)} mixes {' and '.join(sorted(k.__name__ for k in kinds))} values.")
@@ -94,9 +94,9 @@ def _column(values: Sequence[Any], path: Path, fill: Any) -> Any:
         case "time":
             return columns.concat(_times(values), path)
         case "record":
-            return _records(values, kinds, path, fill)
+            return _records(values, kinds, path, nulls)
         case "array":
-            return _arrays(values, kinds, path, fill)
+            return _arrays(values, kinds, path, nulls)
         case other:
             raise DataError(
                 f"{nest.label(path)} holds values of type {other}, which cannot be put into an array. Leave "
@@ -136,7 +136,7 @@ def _times(values: Sequence[Any]) -> list[np.ndarray]:
     return [np.array(scalars)] if alike else [np.array([scalar]) for scalar in scalars]
 
 
-def _records(values: Sequence[Any], kinds: set[type], path: Path, fill: Any) -> Any:
+def _records(values: Sequence[Any], kinds: set[type], path: Path, nulls: Nulls) -> Any:
     first = values[0]
     if kinds == {tuple} and (numbers := _tuples_of_numbers(values)):
         return numbers
@@ -157,7 +157,7 @@ def _records(values: Sequence[Any], kinds: set[type], path: Path, fill: Any) -> 
         list(map(itemgetter(place), values)) if by_position else _pick(values, name)
         for place, name in enumerate(names)
     )
-    converted = [_column(field, (*path, name), fill) for name, field in zip(names, fields, strict=True)]
+    converted = [_column(field, (*path, name), nulls) for name, field in zip(names, fields, strict=True)]
     if not named:
         return tuple(converted)
     return (nest.Fields if hasattr(first, "_fields") else dict)(zip(names, converted, strict=True))  # type: ignore[arg-type]
@@ -187,9 +187,14 @@ def _tuples_of_numbers(rows: Sequence[tuple[Any, ...]]) -> tuple[np.ndarray, ...
     )
 
 
-def _arrays(values: Sequence[Any], kinds: set[type], path: Path, fill: Any) -> Any:
-    if not path and _is_mixed_list(values[0]):
-        return _records(values, kinds, path, fill)
+def _arrays(values: Sequence[Any], kinds: set[type], path: Path, nulls: Nulls) -> Any:
+    # A null hides what kind of item it stands for, so then a later row has to tell.
+    if (
+        not path
+        and kinds == {list}
+        and any(map(_is_mixed_list, values if any(item is None for item in values[0]) else values[:1]))
+    ):
+        return _records(values, kinds, path, nulls)
     if kinds != {list} and kinds != {np.ndarray}:
         values = [value.toArray() if hasattr(value, "toArray") else value for value in values]
         kinds = set(map(type, values))
@@ -201,11 +206,11 @@ def _arrays(values: Sequence[Any], kinds: set[type], path: Path, fill: Any) -> A
             return columns.concat([value[np.newaxis] for value in columns.unify(values)], path)
     if kinds != {list}:
         # A masked array's `tolist` gives None where a value is masked.
-        return _column([v.tolist() if hasattr(v, "tolist") else list(v) for v in values], path, fill)
+        return _column([v.tolist() if hasattr(v, "tolist") else list(v) for v in values], path, nulls)
     lengths = np.fromiter(map(len, values), np.int64, len(values))
     items = _small_integers(values)
     if items is None:
-        items = _column(list(chain.from_iterable(values)), path, fill)
+        items = _column(list(chain.from_iterable(values)), path, nulls)
     return nest.transform(lambda _, leaf: columns.renest(_no_holes(leaf, path), lengths), items)
 
 
@@ -220,6 +225,6 @@ def _small_integers(lists: Sequence[list[Any]]) -> np.ndarray | None:
 
 
 def _no_holes(items: np.ndarray, path: Path) -> np.ndarray:
-    if items.size and isinstance(items.flat[0], columns.Hole):
+    if columns.is_hole(items):
         return columns.filler(items.flat[0].fill, len(items), None, path)
     return items

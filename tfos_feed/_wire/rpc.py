@@ -39,7 +39,9 @@ class Peer:
                 # A caller sends nothing while it waits, so any input is its end.
                 if self._channel.has_input():
                     raise LinkError("the caller has gone")
-                self._channel.send(("waiting", None))
+                # A caller that is not reading must not block us, as we hold the lock.
+                if self._channel.has_room():
+                    self._channel.send(("waiting", None))
 
 
 class Server:

@@ -93,8 +93,14 @@ class Channel:
         return got
 
     def has_input(self) -> bool:
+        return self._is(select.POLLIN)
+
+    def has_room(self) -> bool:
+        return self._is(select.POLLOUT)
+
+    def _is(self, event: int) -> bool:
         poll = select.poll()
-        poll.register(self.socket, select.POLLIN)
+        poll.register(self.socket, event)
         return bool(poll.poll(0))
 
     def interrupt(self) -> None:

@@ -179,4 +179,6 @@ def build(
 def _map_rows(function: Callable[..., Any], batch: tuple[Any, ...], batch_size: int) -> Any:
     threads = max(int(os.environ.get("TF_NUM_INTRAOP_THREADS") or os.cpu_count() or 1), 2)
     rows = tf.data.Dataset.from_tensor_slices(batch if len(batch) > 1 else batch[0])
-    return rows.map(function, num_parallel_calls=threads, deterministic=True).batch(batch_size)
+    rows = rows.map(function, num_parallel_calls=threads, deterministic=True)
+    ragged = any(isinstance(column, tf.RaggedTensor) for column in tf.nest.flatten(batch))
+    return rows.ragged_batch(batch_size) if ragged else rows.batch(batch_size)

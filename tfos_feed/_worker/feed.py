@@ -3,6 +3,8 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from tfos_feed._core import dealing, options, steps
 from tfos_feed._core.messages import Name, Round
 from tfos_feed._wire import from_rows
@@ -19,6 +21,18 @@ if TYPE_CHECKING:
     from tfos_feed._worker.strategy import Strategies
 
 _MOST_EMPTY_PASSES = 100_000
+
+
+def _own(result: Any) -> Any:
+    if type(result) in (tuple, list) and not (
+        result and isinstance(result[0], int | float) and len(result) > 8
+    ):
+        return type(result)(map(_own, result))
+    if type(result) is dict:
+        return {key: _own(value) for key, value in result.items()}
+    if hasattr(result, "numpy"):
+        return result.numpy()
+    return result.copy() if isinstance(result, np.ndarray | list) else result
 
 
 class NodeManager(Manager):
@@ -207,11 +221,10 @@ class DataFeed(Batches):
             raise DataError(
                 "batch_results takes one result for each row, and a dict of outputs is not that: zip its values."
             )
-        listed = list(results.numpy() if hasattr(results, "numpy") else results)
+        # Copies, as the results are sent later, and their buffer may be used again before then.
+        listed = [_own(result) for result in (_own(results) if hasattr(results, "numpy") else results)]
         if listed:
-            self._rows.batch_results(
-                [r.numpy() for r in listed] if hasattr(listed[0], "numpy") else listed, self.qname_out
-            )
+            self._rows.batch_results(listed, self.qname_out)
 
     def terminate(self) -> None:
         """This worker wants no more rows. Works from any thread."""
@@ -229,12 +242,19 @@ class DataFeed(Batches):
                 )
             return
         self._wait_for_work()
-        if self._intake.round is None and (self._node._rows.scoring.has_rows or not self.train_mode):
+        if self._is_scoring():
             while rows := self._rows.next_batch(request.batch_size, self.qname_in, False):
                 yield shaper.shape(from_rows.convert(rows, request.form("train")))
             return
         self._round()
+        self._intake.batched_by = self
         yield from reading.training(self._intake, request, shaper, looking)
+
+    def _is_scoring(self) -> bool:
+        """After training, a feed of its own with `train_mode=False` is for the rows of `inference`."""
+        if self._intake.round is None:
+            return self._node._rows.scoring.has_rows or not self.train_mode
+        return not self.train_mode and self._intake.batched_by not in (None, self)
 
     def _known_steps(self, request: Request) -> int | None:
         rows = self._intake.link.coordinator.call("counted", self._round().number)

@@ -25,6 +25,7 @@ class Intake:
         self.cursor = 0
         self.resumed = 0
         self.counted = False
+        self.batched_by: object = None  # The feed that has read this round with `batches` or `dataset`.
 
     def wait(self, qname: str | None) -> tuple[str, Any]:
         """Waits for the driver's next word. A round that comes is entered."""
@@ -49,6 +50,7 @@ class Intake:
                     link.coordinator.call("quit_round", link.rank, number)
                     self.resumed = 0
                 self.round, self.finished_passes, self.counted = work[1], 0, False
+                self.batched_by = None
         return work
 
     def open(self, form: Form, batch_size: int, floor: int, reader: object) -> Share:

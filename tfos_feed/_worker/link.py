@@ -35,7 +35,7 @@ class Link:
         self.gate = Gate(lambda position: max(self.gather("stop", position)))
         self.progress = 0
         self.seat: tuple[int, Tally] | None = None
-        self.terminated = False
+        self.terminated = self.in_lockstep = False
         self.saving = 0
         self.reported: BaseException | None = None
         self._starving: set[int] = set()
@@ -112,6 +112,7 @@ class Link:
             status,
             op_seconds=now - self._stuck[2],
             in_collective=in_collective,
+            in_lockstep=self.in_lockstep,
             serving=top.f_code.co_filename.endswith("server_lib.py") and top.f_code.co_name == "join",
         )
 

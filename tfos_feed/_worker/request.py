@@ -2,13 +2,14 @@
 
 import sys
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from tfos_feed._core import options, steps
-from tfos_feed._core.messages import Form, Name
+from tfos_feed._core import nest, options, steps
+from tfos_feed._core.messages import Form, Name, Nulls
+from tfos_feed._core.nest import Path
 
 
 @dataclass(frozen=True)
@@ -59,10 +60,27 @@ class Request:
 
     def form(self, purpose: Any) -> Form:
         names = None if self.columns is None else tuple(sorted(set(_names(self.columns)), key=repr))
-        fill = self.fill_null
+        if self.fill_null is None:
+            return Form(purpose, False, names)
+        by_column = [option for option in (self.dtypes, self.pad) if isinstance(option, Mapping)]
+        varying = self.varies(()) or {key: self.varies((key,)) for option in by_column for key in option}
         with np.printoptions(threshold=sys.maxsize):
-            text = repr(sorted(fill.items(), key=repr) if isinstance(fill, Mapping) else fill)
-        return Form(purpose, False, names, fill, text)
+            text = repr(
+                [
+                    sorted(v.items(), key=repr) if isinstance(v, Mapping) else v
+                    for v in (self.fill_null, varying)
+                ]
+            )
+        return Form(purpose, False, names, Nulls(self.fill_null, varying), text)
+
+    def varies(self, path: Path) -> bool:
+        """Whether a column's arrays are declared to differ in length."""
+        return Declared.of(nest.option_for(self.dtypes, path)).ragged or bool(nest.option_for(self.pad, path))
+
+    def names_as_varying(self, path: Path) -> bool:
+        """The same, but by the column's name, and not by one value that also stands for the scalars."""
+        dtypes, pad = (option if isinstance(option, Mapping) else None for option in (self.dtypes, self.pad))
+        return replace(self, dtypes=dtypes, pad=pad).varies(path)
 
     def rows_for(self, count: int) -> int:
         """The rows that a worker has to take in before it has handed out `count` batches."""

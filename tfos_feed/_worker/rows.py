@@ -84,7 +84,7 @@ class ClusterRows(QueueRows):
                     break
                 if self._intake.reader is self and self._at < len(self._stripe) and self._reads(qname):
                     self._take(count, rows)
-                elif not self._advance(count, qname):
+                elif (self._intake.batched_by and not train_mode) or not self._advance(count, qname):
                     if rows and not train_mode:
                         break
                     self.wait(qname, rows)

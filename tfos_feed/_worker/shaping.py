@@ -29,6 +29,7 @@ class Shaper:
         """With `like`, the columns come in that one's order, whichever row is first."""
         self._request = request
         self._like: dict[Path, np.ndarray] = {}
+        self._items: dict[Path, np.ndarray] = {}
         self._ragged: set[Path] = set()
         self._template: Any = like._template if like else None
         self.paths: list[Path] = []
@@ -52,7 +53,9 @@ class Shaper:
             self.build = nest.builder(nest.transform(lambda *_: next(positions), chosen))
             self.paths = [leaf.path for leaf in leaves]
             self.pads = [self._pad_for(leaf) if leaf.path in found else None for leaf in leaves]
-        return [leaf.column for leaf in leaves]
+        # A column that is chosen twice must not change in one place when the user changes it in the other.
+        firsts = {id(leaf): number for number, leaf in reversed(list(enumerate(leaves)))}
+        return [leaf.column if firsts[id(leaf)] == n else leaf.column.copy() for n, leaf in enumerate(leaves)]
 
     def batch(self, block: Block) -> Any:
         if any(self.pads):
@@ -77,8 +80,15 @@ class Shaper:
 
     def _conform(self, path: Path, column: np.ndarray) -> np.ndarray:
         like = self._like.get(path)
-        if column.dtype == object and column.ndim == 1 and isinstance(column[0], columns.Hole):
-            column = columns.filler(column[0].fill, len(column), like, path)
+        if columns.is_hole(column):
+            fill, is_array = column[0].fill, like is not None and (like.ndim > 1 or columns.is_ragged(like))
+            # An option that names the column says that it holds arrays, even before one has been seen.
+            varies = self._request.varies if is_array else self._request.names_as_varying
+            if varies(path) and np.ndim(fill) == 0:
+                column = np.empty((len(column), 0))
+            else:
+                column = columns.filler(fill, len(column), like, path)
+        column = self._keep_item_type(path, column)
         if self._request.dtypes is not None:
             column = self._cast(path, column)
         if like is not None and path not in self._ragged and column.shape[1:] != like.shape[1:]:
@@ -91,6 +101,26 @@ class Shaper:
             column = columns.unify([like, column])[1]
         if like is None or (like.dtype, like.shape[1:]) != (column.dtype, column.shape[1:]):
             self._like[path] = column[:1].copy()
+        return column
+
+    def _keep_item_type(self, path: Path, column: np.ndarray) -> np.ndarray:
+        """Empty lists do not tell their type, and text must not turn into numbers."""
+        items = next((row for row in column if row.size), column[0]) if columns.is_ragged(column) else column
+        before = self._items.get(path)
+        if not items.size:
+            return column if before is None or items is not column else column.astype(before.dtype)
+        if before is None or before.dtype != items.dtype:
+            self._items[path] = items.reshape(-1)[:1].copy()
+        if (
+            before is not None
+            and not columns.is_ragged(before)
+            and not columns.is_ragged(items)
+            and columns.is_text(before) != columns.is_text(items)
+        ):
+            raise DataError(
+                f"{nest.label(path)} mixes {before.tolist()[0]!r} and {items.flat[0]!r}. "
+                "Check its values, and fill_null."
+            )
         return column
 
     def _cast(self, path: Path, column: np.ndarray) -> np.ndarray:

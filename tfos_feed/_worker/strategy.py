@@ -119,7 +119,7 @@ class Strategies:
         self._in_use = False
 
     def get(self) -> Any:
-        self._in_use = True
+        self._in_use, self._link.in_lockstep = True, self._many
         return self._made()
 
     def prepare(self) -> None:
