@@ -12,6 +12,7 @@ from pyspark.sql import SparkSession
 BATCH = 256
 SECONDS = 3.0
 REPEATS = 3
+LONG_SECONDS = 20.0  # Jobs that all take longer are timed once.
 
 
 def session(master: str = "local-cluster[2,1,3072]") -> Any:
@@ -63,8 +64,13 @@ def seconds_each(*jobs: Callable[[], object]) -> list[float]:
             runs += 1
         return (time.monotonic() - began) / runs
 
-    for job in jobs:
+    def once(job: Callable[[], object]) -> float:
+        began = time.monotonic()
         job()
+        return time.monotonic() - began
+
+    if min(first := list(map(once, jobs))) > LONG_SECONDS:
+        return first
     return [
         statistics.median(each)
         for each in zip(*([timing(job) for job in jobs] for _ in range(REPEATS)), strict=True)

@@ -1,7 +1,9 @@
 """Rows per second through the feed, beside Spark's bare scan and TensorFlowOnSpark."""
 
 import argparse
+import logging
 import statistics
+import time
 from typing import Any
 
 import common
@@ -11,15 +13,16 @@ from shapes import SHAPES, Shape
 from tfos_feed import TFCluster
 
 
-def cached_epoch_seconds(cluster: Any, data: Any) -> float:
-    def replays(count: int) -> list[float]:
-        return [epoch.seconds for epoch in cluster.train(data, 1 + count, cache=True).epochs[1:]]
-
-    each = int(common.SECONDS / min(replays(2))) + 1
-    seconds = replays(common.REPEATS * each)
-    return statistics.median(
-        statistics.mean(seconds[n * each : (n + 1) * each]) for n in range(common.REPEATS)
-    )
+def time_cached_epochs(args: dict[str, Any], ctx: Any) -> float:
+    feed, timings = ctx.get_data_feed(), []
+    sum(1 for _ in feed.batches(args["batch"]))
+    for _ in range(args["repeats"]):
+        began, epochs = time.monotonic(), 0
+        while time.monotonic() - began < args["seconds"]:
+            sum(1 for _ in feed.batches(args["batch"]))
+            epochs += 1
+        timings.append((time.monotonic() - began) / epochs)
+    return statistics.median(timings)
 
 
 def measure(spark: Any, shape: Shape) -> list[str]:
@@ -29,7 +32,9 @@ def measure(spark: Any, shape: Shape) -> list[str]:
         TFCluster.run(spark, common.batch_counter("dataset"), None, 2) as tensors,
     ):
         jobs = common.bare_scan(data), lambda: arrays.train(data, 1), lambda: tensors.train(data, 1)
-        seconds = [*common.seconds_each(*jobs), cached_epoch_seconds(arrays, data)]
+        seconds = common.seconds_each(*jobs)
+    method = {"batch": common.BATCH, "repeats": common.REPEATS, "seconds": common.SECONDS}
+    seconds.append(max(TFCluster.run(spark, time_cached_epochs, method, 2).train(data, cache=True).results))
     limit, numpy, tf_data, cached = (shape.rows / each for each in seconds)
     data.unpersist(blocking=True)
     return [
@@ -47,6 +52,7 @@ def main() -> None:
     parser.add_argument("shapes", type=int, nargs="*", help="rows of the table, from 0; all by default")
     parser.add_argument("--without-tensorflowonspark", action="store_true")
     args = parser.parse_args()
+    logging.getLogger("tfos_feed").setLevel(logging.ERROR)  # Two clusters are open at once, on purpose.
     numbers = args.shapes or list(range(len(SHAPES)))
     with common.session() as spark:
         rows = {}

@@ -431,6 +431,7 @@ def own_driver(folder, function, master="local[2]", **conf):
     with open(Path(folder, "log"), "w") as log:
         driver = subprocess.Popen(
             [sys.executable, programs.script(source, folder)],
+            cwd=folder,
             env=programs.child_environment(),
             stdout=log,
             stderr=log,

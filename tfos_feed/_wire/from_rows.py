@@ -172,7 +172,7 @@ def _tuples_of_numbers(rows: Sequence[tuple[Any, ...]]) -> tuple[np.ndarray, ...
     for place, (_, code) in enumerate(kinds):
         fields += [(f"tag{place}", "u1"), (f"value{place}", code)]
     try:
-        data, record = marshal.dumps(rows, 2), np.dtype(fields)
+        data, record = marshal.dumps(list(rows), 2), np.dtype(fields)
     except ValueError:
         return None
     if len(data) != 5 + len(rows) * record.itemsize:
