@@ -1,5 +1,6 @@
 """Promises 4, 5, 6 and 9."""
 
+import io
 import logging
 import sys
 import time
@@ -50,6 +51,19 @@ def test_a_long_wait_says_who_waits_for_whom(sc, monkeypatch, caplog, capfd):
     assert "The workers are waiting for Spark" in caplog.text
     assert "Spark is waiting for worker:0" in caplog.text
     assert "epoch 1: 8 of 40 rows" in capfd.readouterr().err
+
+
+def test_a_terminal_gets_a_bar(monkeypatch):
+    class Terminal(io.StringIO):
+        def isatty(self):
+            return True
+
+    monkeypatch.setattr(sys, "stderr", terminal := Terminal())
+    progress = console.Progress()
+    progress.update(2, 500, 1000, 1.0)
+    console.show_output("worker:0", [(True, "a line")])  # Draws the bar again below it.
+    progress.close()
+    assert all(text in terminal.getvalue() for text in ("epoch 2:  50%", "rows/s", "[worker:0] a line"))
 
 
 def test_only_the_clusters_own_processes_know_the_key(sc, caplog):
