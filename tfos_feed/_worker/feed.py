@@ -85,13 +85,11 @@ class Batches:
         """The same as a `tf.data.Dataset`; each iteration is one pass. `map` is applied to each row."""
         request = Request(batch_size, columns, drop_remainder, shuffle, seed, fill_null, dtypes, pad)
         options.optional_function("map", map)
-        from tfos_feed._worker import dataset
+        from tfos_feed._worker import bridge
 
         self._node._strategies().prepare()
         self._round()
-        return dataset.build(
-            self._intake.link, request, self._read, self._known_steps, map, self._on_training
-        )
+        return bridge.build(self._intake.link, request, self._read, self._known_steps, map, self._on_training)
 
     @property
     def _node(self) -> NodeManager:

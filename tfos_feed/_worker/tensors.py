@@ -55,15 +55,6 @@ class Layout:
         """What a column is like if it can go to TensorFlow as it is."""
         return None if self.dtype.kind in "OmM" else (self.dtype, self.inner, self.varying)
 
-    @property
-    def spec(self) -> Any:
-        shape = [None, *[None] * self.varying, *self.inner]
-        if self.varying and not self.pad:
-            return tf.RaggedTensorSpec(shape, self.types[0], self.varying)
-        if self.pad and self.pad is not True:
-            shape[1] = self.pad
-        return tf.TensorSpec(shape, self.types[0])
-
     def arrays(self, column: np.ndarray) -> list[np.ndarray]:
         """The values, and for a ragged tensor the lengths along each varying axis."""
         if (column.dtype, column.shape[1:], 0) == self._ready:
@@ -91,7 +82,8 @@ class Layout:
         """Takes its own from the tensors of a whole batch."""
         values = next(arrays)
         if self.pad:
-            return tf.ensure_shape(values, self.spec.shape)
+            width = None if self.pad is True else self.pad
+            return tf.ensure_shape(values, [None, width, *[None] * (self.varying - 1), *self.inner])
         values.set_shape([None, *self.inner])
         lengths = [tf.ensure_shape(next(arrays), [None]) for _ in range(self.varying)]
         return tf.RaggedTensor.from_nested_row_lengths(values, lengths, validate=False) if lengths else values
@@ -121,6 +113,33 @@ class Layout:
             f"{nest.label(self.path)} had the shape {self.inner} in the first rows, and a later row has {shape}. "
             f"Declare {nest.how_to_set('dtypes', self.path, repr('ragged'))}, and to get dense tensors add pad=."
         )
+
+
+class BatchLayout:
+    """Each array costs the same to hand to TensorFlow, so columns of single numbers go as one for each dtype."""
+
+    def __init__(self, layouts: list[Layout]) -> None:
+        groups: dict[object, list[tuple[int, Layout]]] = {}
+        for place, layout in enumerate(layouts):
+            single = not (layout.varying or layout.inner or layout.pad or layout.dtype == object)
+            groups.setdefault(layout.dtype.name if single else place, []).append((place, layout))
+        self._groups = list(groups.values())
+        self.types = [kind for group in self._groups for kind in group[0][1].types]
+
+    def arrays(self, block: shaping.Block) -> list[np.ndarray]:
+        arrays = []
+        for group in self._groups:
+            own = [array for place, layout in group for array in layout.arrays(block[place])]
+            arrays += own if len(group) == 1 else [np.array(own)]
+        return arrays
+
+    def tensors(self, arrays: list[Any]) -> list[Any]:
+        """A tensor for each column, from the tensors that `arrays` has become."""
+        given, tensors = iter(arrays), {}
+        for group in self._groups:
+            own = given if len(group) == 1 else iter(tf.unstack(next(given), len(group)))
+            tensors.update({place: layout.tensor(own) for place, layout in group})
+        return [tensors[place] for place in sorted(tensors)]
 
 
 def as_tensor(column: np.ndarray, path: Path) -> Any:
