@@ -186,6 +186,40 @@ def test_values_do_not_depend_on_where_chunks_are_cut(no_leaks):
     assert first_batch([Decimal("1234567890123456800")], dtypes="int64").tolist() == [1234567890123456800]
 
 
+def test_a_struct_keeps_its_fields_in_a_chunk_that_shows_none(no_leaks):
+    def read(*values, **options):
+        def main(args, ctx):
+            return [unbatch(b["x"])[0] for b in ctx.get_data_feed().batches(1, **options)]
+
+        return testing.run_in_process(main, None, [{"big": bytes(300_000), "x": value} for value in values])
+
+    point = {"a": 1, "b": "one"}
+    assert read(point, None, fill_null={"x": 0, "x.b": "?"}) == [point, {"a": 0, "b": "?"}]
+    assert read([point], []) == [{"a": [1], "b": ["one"]}, {"a": [], "b": []}]
+    with pytest.raises(DataError, match="null or empty in all the first rows, feed a DataFrame"):
+        read([], [point])
+
+
+def test_values_arrive_as_they_were_sent_through_a_dataset_of_many_columns(no_leaks):
+    import tensorflow as tf
+
+    def row(n):
+        day, text = dt.date(1970, 1, 1) + dt.timedelta(n), str(n)
+        return n, n / 2, day, -n, [n, n], text, np.float32(n), n / 4, day, n % 2 == 0, text * 2, n > 9
+
+    def main(args, ctx):
+        dataset = ctx.get_data_feed().dataset(7)
+        iterator = iter(dataset)
+        batches = [next(iterator), tf.function(lambda it: next(it), autograph=False)(iterator), *iterator]
+        assert all(s.is_compatible_with(t) for s, t in zip(dataset.element_spec, batches[0], strict=True))
+        return [each for batch in batches for each in unbatch(tuple(column.numpy() for column in batch))]
+
+    assert testing.run_in_process(main, None, map(row, range(200))) == [
+        (n, n / 2, n, -n, [n, n], b"%d" % n, n, n / 4, n, n % 2 == 0, b"%d" % n * 2, n > 9)
+        for n in range(200)
+    ]
+
+
 def test_a_column_that_is_chosen_twice_is_two_arrays(no_leaks):
     def main(args, ctx):
         return any(np.shares_memory(x, y) for x, y in ctx.get_data_feed().batches(2, columns=(0, 0)))

@@ -43,8 +43,7 @@ class Shaper:
             self._template = nest.transform(lambda *_: 0, stripe)
             self._check_names(list(found))
         elif found.keys() != (expected := dict(nest.leaves(self._template))).keys():
-            before, now = ([nest.dotted(path) for path in paths] for paths in (expected, found))
-            raise DataError(f"The rows differ in their fields: {before} in some, {now} in others.")
+            found = self._with_fields(found, list(expected))
         whole = nest.transform(lambda path, _: _Leaf(path, self._conform(path, found[path])), self._template)
         chosen = whole if self._request.columns is None else self._select(self._request.columns, whole)
         leaves = [leaf for _, leaf in nest.leaves(chosen)]
@@ -77,6 +76,25 @@ class Shaper:
                 raise DataError(
                     f"{argument} names the column {name!r}. The columns are {[nest.dotted(p) for p in paths]}."
                 )
+
+    def _with_fields(self, found: dict[Path, np.ndarray], expected: list[Path]) -> dict[Path, np.ndarray]:
+        """A struct that is null in all of a chunk's rows, or a list of them that is empty, shows no fields."""
+        spread = {}
+        for path, column in found.items():
+            hole, fields = columns.is_hole(column), [p for p in expected if p[: len(path)] == path]
+            for field in fields if fields and (hole or not column.size) else [path]:
+                fill = nest.option_for(self._request.fill_null, field)
+                spread[field] = columns.objects([columns.Hole(fill)] * len(column)) if hole else column
+        if spread.keys() != set(expected):
+            before, now = ([nest.dotted(path) for path in paths] for paths in (expected, spread))
+            late = any(path[:n] in expected for path in spread for n in range(len(path)))
+            advice = (
+                " If a struct is null or empty in all the first rows, feed a DataFrame, which has a schema."
+            )
+            raise DataError(
+                f"The rows differ in their fields: {before} in some, {now} in others.{advice * late}"
+            )
+        return spread
 
     def _conform(self, path: Path, column: np.ndarray) -> np.ndarray:
         like = self._like.get(path)
