@@ -24,4 +24,4 @@ def start_cluster_server(ctx: Any, num_gpus: int = 1, rdma: bool = False) -> NoR
 
 
 def export_saved_model(*args: Any, **kwargs: Any) -> NoReturn:
-    raise NotImplementedError("TensorFlow has removed sessions. Use compat.export_saved_model(model, ...).")
+    raise NotImplementedError(_blame.SESSIONS_ARE_GONE)

@@ -4,6 +4,7 @@ import os
 
 from tfos_feed._core import options as _options
 from tfos_feed._core import placement as _placement
+from tfos_feed._wire import gpus as _gpus
 
 __all__ = ["single_node_env"]
 
@@ -12,11 +13,9 @@ def single_node_env(num_gpus: int = 1) -> None:
     """Lets this process see at most `num_gpus` GPUs: those of its task, where Spark schedules them."""
     from pyspark import TaskContext
 
-    from tfos_feed._node.launch import host_gpus
-
     _options.whole("num_gpus", num_gpus, 0)
     # Python workers are reused, and each task has to count from what the executor was given.
-    original = os.environ.setdefault("TFOS_EXECUTOR_GPUS", ",".join(host_gpus()))
+    original = os.environ.setdefault("TFOS_EXECUTOR_GPUS", ",".join(_gpus.host_gpus()))
     task = TaskContext.get()
     given = task.resources().get("gpu") if task else None
     gpus = _placement.visible(given.addresses, original) if given else original.split(",")

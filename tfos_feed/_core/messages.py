@@ -38,7 +38,6 @@ class Round:
     number: int
     qname: str
     num_epochs: int  # As given: 0 leaves it to the workers.
-    has_validation: bool = False
     cache: bool = False
     stream: bool = False
 

@@ -7,6 +7,7 @@ of its seats are idle. Otherwise it is suspended, and its next run is to the nod
 """
 
 import math
+from collections import Counter
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -60,6 +61,8 @@ class Schedule:
         self.workers = workers
         self.live: dict[int, Pass] = {}
         self.history: list[Pass] = []  # Ended training passes that were more than looked at.
+        self.epochs: Counter[int] = Counter()  # How many of those were epochs, by round.
+        self.sealed_rows: dict[int, int] = {}  # The training rows of each round that has had a pass sealed.
         self.orders: list[Order] = []  # For the nodes; the caller empties it.
         self.running: Pass | None = None
         self.run = 0
@@ -162,6 +165,8 @@ class Schedule:
             self._spools.setdefault((sealed.round.number, sealed.form), sealed)
         if validation:
             self._close(sealed, now)
+        else:
+            self.sealed_rows.setdefault(sealed.round.number, sum(sealed.totals))
         return sealed
 
     def _create(self, round_: Round, form: Form, floor: int, now: float) -> Pass:
@@ -224,4 +229,5 @@ class Schedule:
             self.orders.append(Order("drop_spool", (closed.id,)))
         if closed.used and closed.trains:
             self.history.append(closed)
+            self.epochs[closed.round.number] += closed.is_epoch(self.workers)
             self._cursor += sum(closed.totals or ())

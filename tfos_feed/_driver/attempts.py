@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from tfos_feed._core import report
+from tfos_feed._core.checkpoint import Manifest
 from tfos_feed._core.report import EpochReport, TrainReport
 from tfos_feed._driver import outcome
 from tfos_feed._driver.console import Progress
@@ -33,15 +34,15 @@ class Attempts:
         self._unlisted = 0
         self.report = TrainReport()
         self.raised = False
-        self._launch()
+        self._launch(site.checkpoints.newest())
         hub = self.coordinator.hub
         if any(failure.kind in ("startup", "stopped") for failure in hub.failures):
             self.coordinator.close()
             assert hub.cause
             raise outcome.to_error(hub.cause, hub.failures)
 
-    def _launch(self) -> None:
-        self.coordinator = Coordinator(self._site, len(self._restarted_after))
+    def _launch(self, checkpoint: Manifest | None) -> None:
+        self.coordinator = Coordinator(self._site, len(self._restarted_after), checkpoint)
         with self.aborting():
             Launcher(self.coordinator, self._broadcasts).launch()
 
@@ -111,12 +112,11 @@ class Attempts:
     def _show(self, progress: Progress) -> None:
         feeding = self.coordinator.feeding
         with self.coordinator.hub.changed:
-            passes = feeding.passes()
-            current = next((each for each in passes if each.ended is None), None)
+            current = next(iter(feeding.live_passes()), None)
             if current is None or self.call is None:
                 return
             summary = report.summarize(current, feeding.schedule.workers, time.monotonic())
-            total = next((sum(p.totals) for p in passes if p.totals), self.call.facts.get("count"))
+            total = feeding.schedule.sealed_rows.get(current.round.number, self.call.facts.get("count"))
             epoch = feeding.epochs_done() + 1
         progress.update(epoch, summary.rows, total, summary.seconds)
 
@@ -192,7 +192,7 @@ class Attempts:
             outcome.headline(error),
         )
         time.sleep(pause)
-        self._launch()
+        self._launch(checkpoint)
         self.coordinator.grace = failed.grace
         if self.call and not self.coordinator.hub.failures:
             self.coordinator.feeding.begin(self.call)

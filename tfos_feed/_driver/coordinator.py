@@ -20,6 +20,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tfos_feed._core import failures, placement
+from tfos_feed._core.checkpoint import Manifest
 from tfos_feed._core.failures import Failure
 from tfos_feed._core.messages import Briefing, Order, Role, Route, WorkerStatus
 from tfos_feed._core.options import ClusterOptions, port_range
@@ -68,12 +69,11 @@ def listen(bind_host: str, host: str, key: bytes, *services: object) -> tuple[Se
 
 
 class Coordinator:
-    def __init__(self, site: Site, attempt: int) -> None:
-        self.site, self._attempt = site, attempt
+    def __init__(self, site: Site, attempt: int, checkpoint: Manifest | None = None) -> None:
+        self.site, self._attempt, self._checkpoint = site, attempt, checkpoint
         self.key = secrets.token_bytes(32)
         self.hub = hub = Hub(site.options, site.patience)
-        self._checkpoint = site.checkpoints.newest()
-        self.feeding = Feeding(hub, site.sc, self._checkpoint.cursor if self._checkpoint else 0)
+        self.feeding = Feeding(hub, site.sc, checkpoint.cursor if checkpoint else 0)
         self.members = Members(hub, self._brief, self.feeding.done)
         self.leases = Leases(hub)
         self.meetings = Meetings(hub)

@@ -58,29 +58,27 @@ class Feeding:
     def begin(self, call: TrainCall) -> None:
         with self._hub.changed:
             number = len(self._calls) + 1
-            self.round = Round(
-                number, call.qname, call.num_epochs, bool(call.validation), call.cache, call.stream
-            )
+            self.round = Round(number, call.qname, call.num_epochs, call.cache, call.stream)
             self._calls[number] = self.round, call
             self.began, self._streamed = time.monotonic(), False
             self._hub.send([Order("round", (self.round,))])
 
     # What the driver wants to know. Call with the lock held.
 
-    def passes(self) -> list[Pass]:
-        known = [*self.schedule.history, *self.schedule.live.values()]
-        return sorted((p for p in known if p.round == self.round and p.trains), key=lambda p: p.id)
+    def live_passes(self) -> list[Pass]:
+        return [p for p in self.schedule.live.values() if p.round == self.round and p.trains]
 
     def summaries(self) -> list[EpochReport]:
-        now, passes = time.monotonic(), self.passes()
+        ended = [p for p in self.schedule.history if p.round == self.round]
+        now, passes = time.monotonic(), sorted(ended + self.live_passes(), key=lambda p: p.id)
         ends = [0.0, *(min(each.ended or now, now) if each.used else 0.0 for each in passes)]
         return [
             report.summarize(p, self.schedule.workers, now, end) for p, end in zip(passes, ends, strict=False)
         ]
 
     def epochs_done(self) -> int:
-        workers = self.schedule.workers
-        done = sum(each.is_epoch(workers) for each in self.passes())
+        done = self.schedule.epochs[self.round.number] if self.round else 0
+        done += sum(each.is_epoch(self.schedule.workers) for each in self.live_passes())
         return done + (self.resumed if len(self._calls) == 1 else 0)
 
     def waiting_for_driver(self) -> set[int]:
@@ -264,10 +262,8 @@ class Feeding:
             if self._succeeded(job):
                 self._answer(self._errands[0], job.value)
         for number, name in list(self._errands) if not self._errand_job else []:
-            known = [*self.schedule.history, *self.schedule.live.values()]
-            sealed = [p.totals for p in known if p.round.number == number and p.form.purpose != "validation"]
-            if name == "count" and (totals := next(filter(None, sealed), None)):
-                self._answer((number, name), sum(totals))
+            if name == "count" and number in self.schedule.sealed_rows:
+                self._answer((number, name), self.schedule.sealed_rows[number])
 
     def _answer(self, errand: tuple[int, str], value: Any) -> None:
         self._errands.remove(errand)

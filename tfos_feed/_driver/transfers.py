@@ -104,10 +104,7 @@ def output_dir(uri: str, publishes: bool) -> Iterator[str]:
             return
         with contextlib.closing(Publication(Storage(SparkContext._active_spark_context), uri)) as publication:
             yield folder
-            for relative, pieces in files.walk(folder):
-                publication.add(relative, is_folder=pieces is None)
-                for piece in pieces or ():
-                    publication.write(piece)
+            files.copy_folder(folder, publication)
             publication.commit()
 
 

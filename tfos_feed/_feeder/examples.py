@@ -171,19 +171,16 @@ def write(
 
     task = TaskContext.get()
     assert task is not None
-    place, records, names = (
-        f"{folder}/{task.taskAttemptId()}",
-        (tfrecord.frame(encode(row)) for row in source),
-        list[str](),
-    )
+    place = f"{folder}/{task.taskAttemptId()}"
+    records = (tfrecord.frame(encode(row)) for row in source)
+    names: list[str] = []
     with Client(driver, key, None) as client, files.upload(client, place) as upload:
         for first in records:
-            names.append(
-                f"part-r-{partition:05d}"
-                + (f"-{len(names):04d}" if names else "")
-                + (".gz" if zipped else "")
-            )
-            upload.file(names[-1], _pieces(chain([first], records), zipped))
+            further = f"-{len(names):04d}" if names else ""
+            names.append(f"part-r-{partition:05d}{further}{'.gz' if zipped else ''}")
+            upload.add(names[-1], is_folder=False)
+            for piece in _pieces(chain([first], records), zipped):
+                upload.write(piece)
     yield from (f"{place}/{name}" for name in names)
 
 

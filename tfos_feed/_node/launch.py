@@ -4,7 +4,6 @@ import contextlib
 import ipaddress
 import os
 import pickle
-import shutil
 import socket
 import subprocess
 import sys
@@ -17,6 +16,7 @@ import psutil
 
 from tfos_feed._core import placement
 from tfos_feed._core.messages import NodeSettings, Offer, Role
+from tfos_feed._wire.gpus import host_gpus
 from tfos_feed._wire.rpc import Client
 
 CONNECT_SECONDS = 15.0
@@ -107,15 +107,6 @@ def _host(named: str | None, to_driver: socket.socket) -> str:
             if not ipaddress.ip_address(address[0]).is_loopback:
                 return str(address[0])
     return str(to_driver.getsockname()[0])
-
-
-def host_gpus() -> tuple[str, ...]:
-    listed = os.environ.get("CUDA_VISIBLE_DEVICES")
-    if listed is None and shutil.which("nvidia-smi"):
-        with contextlib.suppress(OSError, subprocess.SubprocessError):
-            query = ["nvidia-smi", "--query-gpu=uuid", "--format=csv,noheader"]
-            listed = subprocess.run(query, capture_output=True, text=True, timeout=10, check=True).stdout
-    return tuple(gpu for gpu in (listed or "").replace(",", " ").split() if gpu != "-1")
 
 
 def _stored(broadcast: Any) -> str | bytes:

@@ -3,37 +3,41 @@
 import contextlib
 import os
 import pickle
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
+from typing import Protocol
 
 from tfos_feed._wire.rpc import Client
 
 PIECE = 8 << 20
 
 
+class Target(Protocol):
+    def add(self, relative: str, is_folder: bool) -> None:
+        """Starts a file or makes a folder. Parents come first."""
+
+    def write(self, data: bytes) -> None:
+        """To the file that was added last."""
+
+
 class Upload:
     def __init__(self, client: Client, on_progress: Callable[[], object]) -> None:
         self._client, self._on_progress = client, on_progress
 
-    def file(self, relative: str, pieces: Iterable[bytes]) -> None:
-        self._client.call("upload_add", relative, False)
-        for piece in pieces:
-            self._client.call("upload_write", pickle.PickleBuffer(piece))
-            self._on_progress()
+    def add(self, relative: str, is_folder: bool) -> None:
+        self._client.call("upload_add", relative, is_folder)
 
-    def folder(self, local: str) -> None:
-        for relative, pieces in walk(local):
-            if pieces is None:
-                self._client.call("upload_add", relative, True)
-            else:
-                self.file(relative, pieces)
+    def write(self, data: bytes) -> None:
+        self._client.call("upload_write", pickle.PickleBuffer(data))
+        self._on_progress()
 
 
-def walk(local: str) -> Iterator[tuple[str, Iterator[bytes] | None]]:
-    """What a folder holds, parents first: each relative path, with the content if it is a file."""
+def copy_folder(local: str, target: Target) -> None:
     for parent, folders, names in os.walk(local, followlinks=True):
         for name in [*folders, *names]:
             path = os.path.join(parent, name)
-            yield os.path.relpath(path, local), None if os.path.isdir(path) else pieces_of(path)
+            target.add(os.path.relpath(path, local), is_folder := os.path.isdir(path))
+            for piece in () if is_folder else pieces_of(path):
+                target.write(piece)
 
 
 def pieces_of(path: str) -> Iterator[bytes]:

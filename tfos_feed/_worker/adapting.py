@@ -95,11 +95,8 @@ class _Vocabulary:
 class _Moments:
     def __init__(self, layer: Any) -> None:
         self._layer = layer
-        self._moments: tuple[int, Any, Any] = (
-            0,
-            0.0,
-            0.0,
-        )  # The count, the mean, the sum of squared deviations.
+        # The count, the mean, and the sum of squared deviations.
+        self._moments: tuple[int, Any, Any] = 0, 0.0, 0.0
 
     def add(self, column: np.ndarray, path: Path) -> None:
         values = _numbers(column, path)

@@ -15,6 +15,7 @@ ESTIMATOR_IS_GONE = (
     "TensorFlow has removed tf.estimator and its cluster servers. Build a Keras model under "
     "ctx.strategy().scope(), and call fit with feed.dataset()."
 )
+SESSIONS_ARE_GONE = "TensorFlow has removed sessions. Use compat.export_saved_model(model, ...)."
 
 
 def stock_strategy_exists() -> bool:

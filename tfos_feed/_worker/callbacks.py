@@ -64,7 +64,7 @@ class CheckpointCallback(keras.callbacks.Callback):
         """Loads the newest checkpoint into them, if there is one, and returns how many epochs it has done."""
         self._owners = {"model": model, "optimizer": optimizer}
         manifest, intake = self._manifest, self._intake
-        if manifest is None or self._context._saved_epoch:
+        if manifest is None or intake.saved:
             return 0
         if not getattr(model, "built", True):
             raise ValueError(
@@ -86,15 +86,15 @@ class CheckpointCallback(keras.callbacks.Callback):
 
     def save(self, epochs_done: int) -> None:
         """Saves what was given to `restore`. Every worker calls it, and the chief writes."""
-        context = self._context
+        context, intake = self._context, self._intake
         if not self._owners:
             raise ValueError("Call restore(model, optimizer) before save, even on a first run.")
-        if epochs_done <= context._saved_epoch:
+        if epochs_done <= intake.saved:
             raise ValueError(
-                f"Epoch {context._saved_epoch} has been saved, so epoch {epochs_done} cannot follow it. A checkpoint "
+                f"Epoch {intake.saved} has been saved, so epoch {epochs_done} cannot follow it. A checkpoint "
                 "folder holds one run of epochs: give a second fit its initial_epoch."
             )
-        context._saved_epoch = epochs_done
+        intake.saved = epochs_done
         if not context.is_chief or context._link.terminated:
             return
         with context.output_dir(self._root) as published:
@@ -102,7 +102,7 @@ class CheckpointCallback(keras.callbacks.Callback):
             folder.mkdir()
             np.savez(folder / checkpoint.STATE, **{name: _stored(v) for name, v in self._variables().items()})
             manifest = Manifest(
-                epochs_done, self._arguments, _sha256(folder / checkpoint.STATE), self._intake.cursor
+                epochs_done, self._arguments, _sha256(folder / checkpoint.STATE), intake.cursor
             )
             (folder / checkpoint.MANIFEST).write_text(manifest.to_json())
         context._link.coordinator.call("checkpoint_saved", epochs_done)

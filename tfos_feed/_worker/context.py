@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Any, ClassVar, NoReturn
 
 from tfos_feed._wire import files
 from tfos_feed._wire.frames import Payload
-from tfos_feed._worker.blame import ESTIMATOR_IS_GONE
-from tfos_feed._worker.feed import DataFeed, NodeManager
+from tfos_feed._worker.blame import ESTIMATOR_IS_GONE, SESSIONS_ARE_GONE
+from tfos_feed._worker.feed import DataFeed, WorkerManager
 from tfos_feed._worker.link import Link
 
 if TYPE_CHECKING:
@@ -40,14 +40,13 @@ class Context:
         briefing, role = link.briefing, link.briefing.role
         self._link = link
         self._made_strategies: Strategies | None = None
-        self._saved_epoch = 0
         self.executor_id = self.worker_num = role.executor_id
         self.job_name, self.task_index = role.job_name, role.task_index
         self.cluster_spec, self.num_workers = briefing.cluster_spec, briefing.workers
         self.defaultFS, self.working_dir = briefing.default_fs, briefing.working_dir
         self.rank, self.is_chief = role.rank, role.rank == 0
         self.attempt = briefing.attempt
-        self.mgr = NodeManager(link, self._strategies)
+        self.mgr = WorkerManager(link, self._strategies)
         self.tmp_socket = socket.socket(fileno=link.setup.tf_socket) if link.setup.tf_socket >= 0 else None
 
     def get_data_feed(
@@ -71,9 +70,7 @@ class Context:
         raise NotImplementedError(ESTIMATOR_IS_GONE)
 
     def export_saved_model(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise NotImplementedError(
-            "TensorFlow has removed sessions. Use compat.export_saved_model(model, ...)."
-        )
+        raise NotImplementedError(SESSIONS_ARE_GONE)
 
     def strategy(self) -> Any:
         """The `tf.distribute` strategy for this cluster, under which Keras 3 works."""
@@ -102,13 +99,9 @@ class Context:
         if not isinstance(values, Mapping):
             raise TypeError(f"ctx.report takes a dict, not {type(values).__name__}.")
         link = self._link
-        link.saving += 1
-        try:
-            stop = link.coordinator.call(
-                "report", link.name, Payload.of({k: _plain(v) for k, v in values.items()})
-            )
-        finally:
-            link.saving -= 1
+        with link.saving():
+            plain = {name: _plain(value) for name, value in values.items()}
+            stop = link.coordinator.call("report", link.name, Payload.of(plain))
         if stop and link.rank is not None:
             link.gate.halt()
         return not stop
@@ -128,19 +121,14 @@ class Context:
     @contextlib.contextmanager
     def _output_dir(self, uri: str, publishes: bool) -> Iterator[str]:
         link = self._link
-        with contextlib.ExitStack() as stack:
-            link.saving += 1
-            stack.callback(link.tick)
-            stack.callback(lambda: setattr(link, "saving", link.saving - 1))
-            folder = stack.enter_context(tempfile.TemporaryDirectory(dir=link.setup.folder))
-            if not publishes:
+        with link.saving(), tempfile.TemporaryDirectory(dir=link.setup.folder) as folder:
+            if publishes:
+                with link.coordinator.connect() as client, files.upload(client, uri, link.tick) as upload:
+                    yield folder
+                    files.copy_folder(folder, upload)
+            else:
                 yield folder
-                return
-            upload = stack.enter_context(
-                files.upload(stack.enter_context(link.coordinator.connect()), uri, link.tick)
-            )
-            yield folder
-            upload.folder(folder)
+            link.tick()
 
     def _strategies(self) -> "Strategies":
         if self._made_strategies is None:

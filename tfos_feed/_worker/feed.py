@@ -35,7 +35,7 @@ def _own(result: Any) -> Any:
     return result.copy() if isinstance(result, np.ndarray | list) else result
 
 
-class NodeManager(Manager):
+class WorkerManager(Manager):
     """`ctx.mgr`. All feeds that are made from it share one place in the data."""
 
     def __init__(self, link: Link, strategies: Callable[[], "Strategies"]) -> None:
@@ -92,8 +92,8 @@ class Batches:
         return bridge.build(self._intake.link, request, self._read, self._known_steps, map, self._on_training)
 
     @property
-    def _node(self) -> NodeManager:
-        if not isinstance(self._mgr, NodeManager):
+    def _node(self) -> WorkerManager:
+        if not isinstance(self._mgr, WorkerManager):
             raise ClusterError(
                 "Only next_batch works on a Manager of your own. Use ctx.mgr, or ctx.get_data_feed()."
             )
@@ -153,7 +153,7 @@ class DataFeed(Batches):
             None if input_mapping is None else [input_mapping[c] for c in sorted(input_mapping)]
         )
         self.validation = Batches(mgr, qname_in)
-        self._rows = mgr._rows if isinstance(mgr, NodeManager) else QueueRows(mgr)
+        self._rows = mgr._rows if isinstance(mgr, WorkerManager) else QueueRows(mgr)
         self._empty_passes = 0
 
     @property

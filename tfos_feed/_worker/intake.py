@@ -22,8 +22,9 @@ class Intake:
         self.tally = Tally()
         self.finished_passes = 0  # In this round.
         self.epoch = 0  # Passes that were trained on, or that a checkpoint stands for.
-        self.cursor = 0
-        self.resumed = 0
+        self.cursor = 0  # Where the dealing of tail rows has got to, for a checkpoint.
+        self.resumed = 0  # The epochs in the checkpoint that this round went on from.
+        self.saved = 0  # The epochs in the last checkpoint that this worker made.
         self.counted = False
         self.batched_by: object = None  # The feed that has read this round with `batches` or `dataset`.
 

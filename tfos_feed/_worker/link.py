@@ -36,7 +36,7 @@ class Link:
         self.progress = 0
         self.seat: tuple[int, Tally] | None = None
         self.terminated = self.in_lockstep = False
-        self.saving = 0
+        self._saving = 0
         self.reported: BaseException | None = None
         self._starving: set[int] = set()
         self._gathers: Counter[str] = Counter()
@@ -57,6 +57,15 @@ class Link:
             yield
         finally:
             self._starving.discard(threading.get_ident())
+
+    @contextlib.contextmanager
+    def saving(self) -> Iterator[None]:
+        """Around work that `feed_timeout` makes allowance for."""
+        self._saving += 1
+        try:
+            yield
+        finally:
+            self._saving -= 1
 
     def gather(self, topic: str, value: Any) -> list[Any]:
         """Every running worker's value, in rank order. All have to call it equally often for a topic."""
@@ -88,7 +97,7 @@ class Link:
                 if self.progress != seen:
                     seen, since = self.progress, now
                 status = WorkerStatus(
-                    seen, pass_id, tally, bool(self._starving), self.saving > 0, self.terminated
+                    seen, pass_id, tally, bool(self._starving), self._saving > 0, self.terminated
                 )
                 if now - since > 1:
                     status = self._with_main_thread(status, now)
