@@ -220,15 +220,16 @@ all_reduce_row("is killed", kill_self, WorkerDiedError, "SIGKILL")
 all_reduce_row("returns", None, WorkerError, "worker:0 returned early", "worker:1")
 
 
+def at_different_rates(folder, ctx):
+    for _ in ctx.get_data_feed().batches(8 if ctx.is_chief else 400):
+        lockstep(ctx)
+        strike(folder)
+
+
 @row("workers read at different rates (limit 3 s)")
 def _(sc, folder):
-    def main(args, ctx):
-        for _ in ctx.get_data_feed().batches(8 if ctx.is_chief else 400):
-            lockstep(ctx)
-            strike(folder)
-
     with expect(folder, FeedTimeoutError, "different rates", "batches of 400"):
-        TFCluster.run(sc, main, None, 2, queue_bytes=1).train(endless(sc), feed_timeout=3)
+        TFCluster.run(sc, at_different_rates, folder, 2, queue_bytes=1).train(endless(sc), feed_timeout=3)
 
 
 @row("workers are in different passes (limit 3 s)")

@@ -61,6 +61,18 @@ def test_a_disk_that_takes_no_more_is_a_clear_error(sc):
         TFCluster.run(sc, main, None, 1).train(sc.parallelize(range(10_000), 1), 2, cache=True)
 
 
+def test_validation_rows_outlast_a_terminated_feed(sc):
+    def main(args, ctx):
+        feed = ctx.get_data_feed()
+        before = [batch.tolist() for batch in feed.validation.batches(2)]
+        feed.terminate()
+        return before, [batch.tolist() for batch in feed.validation.batches(2)]
+
+    cluster = TFCluster.run(sc, main, None, 1)
+    report = cluster.train(sc.parallelize(range(9)), validation=sc.parallelize(range(3), 1))
+    assert report.results == [([[0, 1], [2]],) * 2]
+
+
 def test_validation_is_fed_once_even_in_mid_epoch(sc, tmp_path):
     def main(args, ctx):
         from programs import lockstep

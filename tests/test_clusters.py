@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import shutil
 import sysconfig
 import time
@@ -11,13 +12,14 @@ from pathlib import Path
 
 import faults
 import leaks
+import numpy as np
 import programs
 import psutil
 import pytest
 from programs import ROOT, assert_exact, first_time, python, read_ids, run, uneven
 from standalone import Standalone, free_port, ip, namespaces
 
-from tfos_feed import StartupError, TFCluster, WorkerDiedError
+from tfos_feed import DataError, StartupError, TFCluster, WorkerDiedError, WorkerError, testing
 
 pytestmark = [pytest.mark.cluster, pytest.mark.usefixtures("no_leaks"), pytest.mark.timeout(400)]
 
@@ -137,6 +139,44 @@ def test_each_worker_sees_the_gpu_that_spark_gave_its_launch_task(tmp_path):
     }
     with faults.own_driver(tmp_path, gpus_are_handed_out, "local-cluster[1,2,1024]", **conf) as driver:
         assert driver.wait(200) == 0, (tmp_path / "log").read_text()[-6000:]
+
+
+def test_three_keras_workers_match_one_process(sc):
+    def main(batch_size, ctx):
+        with ctx.strategy().scope():
+            model = programs.linear_model()
+        model.fit(ctx.get_data_feed().dataset(batch_size), epochs=2, verbose=0)
+        return np.concatenate([weights.ravel() for weights in model.get_weights()])
+
+    rows = programs.regression_rows(240)
+    report = TFCluster.run(sc, main, 4, 3, queue_bytes=1).train(sc.parallelize(rows, 1), 2)
+    np.testing.assert_allclose(report.results, [testing.run_in_process(main, 12, rows, 2)] * 3, atol=1e-5)
+
+
+# The default limits, which take too long for the fault table.
+
+
+def test_workers_that_wait_for_one_another_do_not_sit_out_the_feed_timeout(sc, tmp_path):
+    cluster = TFCluster.run(sc, faults.at_different_rates, str(tmp_path), 2, queue_bytes=1)
+    with pytest.raises(DataError, match=r"(?s)waiting for one another.*different rates"):
+        cluster.train(faults.endless(sc))
+
+
+def test_a_worker_that_returns_from_under_a_compiled_step_is_let_go_and_named(sc):
+    def main(args, ctx):
+        import tensorflow as tf
+
+        strategy = ctx.strategy()
+        step = tf.function(
+            lambda: strategy.reduce("SUM", strategy.run(lambda: tf.constant(1.0)), None), autograph=False
+        )
+        for number, _ in enumerate(ctx.get_data_feed().batches(8)):
+            if number == 20 and not ctx.is_chief:
+                return
+            step()
+
+    with pytest.raises(WorkerError, match="worker:1 returned early"):
+        TFCluster.run(sc, main, None, 2).train(faults.endless(sc))
 
 
 # Several hosts.
@@ -287,6 +327,22 @@ def test_another_version_on_an_executor_is_a_clear_error(tmp_path):
     conf = {"spark.executorEnv.PYTHONPATH": str(zipped(tmp_path, "0.0.1"))}
     with faults.own_driver(tmp_path, refused, **conf) as driver:
         assert driver.wait(100) == 0, (tmp_path / "log").read_text()[-6000:]
+
+
+def test_a_missing_tensorboard_is_named_with_its_cure(tmp_path):
+    python("-m", "venv", "--without-pip", "venv", cwd=tmp_path)
+    [site] = tmp_path.glob("venv/lib/*/site-packages")
+    for package in Path(sysconfig.get_path("purelib")).iterdir():
+        if not package.name.startswith("tensorboard"):
+            (site / package.name).symlink_to(package)
+    source = """
+        from tfos_feed import TFCluster, testing
+
+        with testing.local_spark() as spark:
+            TFCluster.run(spark, print, None, 1, tensorboard=True)
+    """
+    done = run([tmp_path / "venv/bin/python", programs.script(source, tmp_path)], tmp_path, code=1)
+    assert re.search(r"StartupError: .*needs TensorBoard.*'tensorboard' extra", done.stderr)
 
 
 def test_a_spark_connect_session_is_refused(tmp_path):
