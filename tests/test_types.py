@@ -8,7 +8,7 @@ from decimal import Decimal
 import numpy as np
 import pyarrow as pa
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from pyspark.ml.linalg import Vectors, VectorUDT
 from pyspark.sql import Row, types
@@ -114,6 +114,32 @@ def test_values_arrive_as_they_were_sent_from_a_dataframe(kind, batch_size, chun
 )
 def test_values_arrive_as_they_were_sent_in_tuples_of_numbers(rows):
     assert same(rows, deliver(chunks.of_rows(rows, Form(), 1, 1 << 20), 4))
+
+
+@given(
+    st.lists(st.tuples(st.sampled_from([0, 1.5, 2**70, True]), st.integers(1, 700)), min_size=1, max_size=5),
+    st.sampled_from([lambda v: v, lambda v: (v, 1), lambda v: {"x": [v] * (1 + (v == 0))}]),
+)
+@settings(max_examples=40)
+def test_values_arrive_as_they_were_sent_when_their_kind_changes_within_a_chunk(runs, row):
+    rows = [row(value) for value, count in runs for _ in range(count)]
+    assert same(rows, deliver(chunks.of_rows(rows, Form(), 1, 1 << 20), 300))
+
+
+@given(
+    st.lists(st.binary(min_size=2, max_size=2), min_size=3) | st.lists(st.binary(), min_size=3),
+    st.sampled_from([pa.binary(), pa.large_binary()]),
+    st.integers(1, 3),
+)
+def test_values_arrive_as_they_were_sent_in_stripes_of_binary(values, kind, workers):
+    arrow = pa.table({"x": pa.array(values, kind)}).to_batches(max_chunksize=7)
+    got = [[] for _ in range(workers)]
+    for chunk in chunks.of_arrow(arrow, ["x"], Form(), workers, 50):
+        for rank in range(workers):
+            rows, payload = chunk.stripe(*dealing.stripe(chunk.rows, rank, workers, 0))
+            got[rank] += payload.open()["x"].tolist() if rows else []
+    assert got == [values[rank::workers] for rank in range(workers)]
+    assert {type(value) for share in got for value in share} == {bytes}
 
 
 def first_batch(rows, read="batches", size=100, **options):

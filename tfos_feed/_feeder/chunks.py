@@ -4,6 +4,7 @@ Every chunk but the last has a multiple of W rows. The cuts depend on the conten
 timing, so that a node can tell whether a retry has the same rows.
 """
 
+import math
 import pickle
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -16,12 +17,13 @@ import numpy as np
 from tfos_feed._core import nest
 from tfos_feed._core.messages import Form, Name
 from tfos_feed._core.options import MAX_ROW_BYTES
-from tfos_feed._wire import from_rows
+from tfos_feed._wire import columns, compact, from_rows
 from tfos_feed._wire.frames import Payload
 from tfos_feed.errors import DataError
 
 _FIRST_BYTES = 64 << 10  # Small at first, so that the first batch comes soon.
 _SAMPLE_EVERY = 256
+_PIECE_ROWS = 512  # For each worker.
 
 
 @dataclass(frozen=True)
@@ -37,23 +39,9 @@ class Chunk:
         if isinstance(self.content, list):
             return rows, pack(self.content[even] + ([] if extra is None else [self.content[extra]]))
         index = even if extra is None else np.append(np.arange(self.rows)[even], extra)
-        return rows, Payload.of(nest.transform(lambda _, column: _compact(column[index]), self.content))
-
-
-@dataclass(frozen=True)
-class _Pixels:
-    """Integers that travel as bytes, and are int64 again when they are unpickled."""
-
-    values: np.ndarray
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return np.array, (self.values, "int64")
-
-
-def _compact(column: np.ndarray) -> Any:
-    if column.dtype == np.int64 and column.ndim > 1 and column.view(np.uint64).max(initial=0) < 256:
-        return _Pixels(column.astype(np.uint8))
-    return np.array(column)
+        return rows, Payload.of(
+            nest.transform(lambda _, column: compact.rows_of(column, index), self.content)
+        )
 
 
 def pack(rows: list[Any]) -> Payload:
@@ -99,29 +87,68 @@ def _targets(most: int) -> Iterator[int]:
         target = min(target * 4, most)
 
 
-def lists_of(rows: Iterable[Any], multiple: int, targets: Iterator[int]) -> Iterator[tuple[list[Any], bool]]:
-    """Lists of about each target's bytes, each with whether it is the last."""
+def _pieces_of(
+    rows: Iterable[Any], multiple: int, targets: Iterator[int], most_rows: float
+) -> Iterator[tuple[list[Any], bool, bool]]:
+    """Lists that add up to about each target's bytes, each with whether it ends a chunk, and the rows."""
     rows, step = iter(rows), 1
     for target in targets:
-        chunk: list[Any] = []
+        piece: list[Any] = []
         nbytes = 0
         while nbytes < target:
+            if len(piece) >= most_rows:
+                yield piece, False, False
+                piece = []
             part = list(islice(rows, step * multiple))
-            chunk += part
+            piece += part
             each = max(weigh(part[0]), weigh(part[-1])) if part else 0
             if each > 1 << 20:
                 each = _check_size(max(map(weigh, part)))
             if len(part) < step * multiple:
-                yield chunk, True
+                yield piece, True, True
                 return
             nbytes += each * len(part)
             step = max(1, min(step * 2, _SAMPLE_EVERY // multiple, target // 4 // (each * multiple)))
-        yield chunk, False
+        yield piece, True, False
+
+
+def lists_of(rows: Iterable[Any], multiple: int, targets: Iterator[int]) -> Iterator[tuple[list[Any], bool]]:
+    """Lists of about each target's bytes, each with whether it is the last."""
+    return ((piece, last) for piece, _, last in _pieces_of(rows, multiple, targets, math.inf))
 
 
 def of_rows(rows: Iterable[Any], form: Form, workers: int, chunk_bytes: int) -> Iterator[Chunk]:
-    for part, last in lists_of(rows, workers, _targets(chunk_bytes)):
-        yield Chunk(len(part), part if form.as_rows or not part else from_rows.convert(part, form), last)
+    if form.as_rows:
+        return (Chunk(len(part), part, last) for part, last in lists_of(rows, workers, _targets(chunk_bytes)))
+    return _converted(_pieces_of(rows, workers, _targets(chunk_bytes), _PIECE_ROWS * workers), form)
+
+
+def _converted(pieces: Iterable[tuple[list[Any], bool, bool]], form: Form) -> Iterator[Chunk]:
+    """Small rows are converted a piece at a time, while they are in the processor's cache.
+
+    A piece whose columns are of another kind starts a chunk of its own, for the worker to reconcile.
+    """
+    held: list[Any] = []
+    count, kinds = 0, None
+    for piece, ends_chunk, last in pieces:
+        if piece:
+            content = from_rows.convert(piece, form)
+            before, kinds = kinds, [(path, columns.kind_of(column)) for path, column in nest.leaves(content)]
+            if held and kinds != before:
+                yield Chunk(count, _joined(held), last=False)
+                held, count = [], 0
+            held.append(content)
+            count += len(piece)
+        if ends_chunk:
+            yield Chunk(count, _joined(held) if held else [], last)
+            held, count = [], 0
+
+
+def _joined(nests: list[Any]) -> Any:
+    if len(nests) == 1:
+        return nests[0]
+    parts = zip(*([column for _, column in nest.leaves(each)] for each in nests), strict=True)
+    return nest.transform(lambda *_: np.concatenate(next(parts)), nests[0])
 
 
 def of_arrow(
@@ -133,8 +160,12 @@ def of_arrow(
 
     def cut(table: Any, last: bool) -> Chunk:
         arrays = [c.chunk(0) if c.num_chunks == 1 else c.combine_chunks() for c in table.columns]
-        pairs = zip(names, arrays, strict=True)
-        content = {name: from_arrow.convert(array, (name,), form.nulls) for name, array in pairs}
+        content = {
+            name: compact.Binary(array)
+            if from_arrow.is_plain_binary(array)
+            else from_arrow.convert(array, (name,), form.nulls)
+            for name, array in zip(names, arrays, strict=True)
+        }
         return Chunk(len(table), content, last)
 
     targets = _targets(chunk_bytes)

@@ -45,6 +45,15 @@ def is_text(column: np.ndarray) -> bool:
     return column.dtype == OBJECT and column.size > 0 and isinstance(column.flat[0], str | bytes)
 
 
+def kind_of(column: np.ndarray) -> tuple[Any, ...]:
+    """Equal for columns that can be joined as they are."""
+    first = column.flat[0] if column.dtype == OBJECT and column.size else None
+    if isinstance(first, np.ndarray):
+        items = next((row for row in column.flat if row.size), first)
+        return column.dtype, column.shape[1:], kind_of(items)
+    return column.dtype, column.shape[1:], type(first)
+
+
 def as_ragged(column: np.ndarray) -> np.ndarray:
     return column if column.ndim == 1 else objects(list(column))
 

@@ -8,7 +8,7 @@ import pyarrow as pa
 from tfos_feed._core import nest
 from tfos_feed._core.messages import Nulls
 from tfos_feed._core.nest import Path
-from tfos_feed._wire import columns
+from tfos_feed._wire import columns, compact
 from tfos_feed.errors import DataError
 
 _VECTOR_FIELDS = ["type", "size", "indices", "values"]
@@ -20,6 +20,10 @@ def _is_vector(kind: pa.DataType) -> bool:
 
 def _is_list(kind: pa.DataType) -> bool:
     return bool(pa.types.is_list(kind) or pa.types.is_large_list(kind))
+
+
+def is_plain_binary(array: pa.Array) -> bool:
+    return array.type in (pa.binary(), pa.large_binary()) and not array.null_count
 
 
 def row_bytes(array: pa.Array) -> np.ndarray | int:
@@ -36,9 +40,7 @@ def row_bytes(array: pa.Array) -> np.ndarray | int:
         ends = np.concatenate([[0], np.cumsum(inner)])[np.cumsum(lengths)]
         return np.diff(ends, prepend=0) + 8
     if kind in (pa.string(), pa.binary(), pa.large_string(), pa.large_binary()) and len(array):
-        width = np.int32 if kind in (pa.string(), pa.binary()) else np.int64
-        offsets = np.frombuffer(array.buffers()[1], width, array.offset + len(array) + 1)[array.offset :]
-        return np.diff(offsets).astype(np.int64) + 8
+        return np.diff(compact.offsets_of(array)).astype(np.int64) + 8
     return max(kind.bit_width // 8, 1) if pa.types.is_primitive(kind) and not pa.types.is_null(kind) else 16
 
 

@@ -5,6 +5,7 @@ import decimal
 import marshal
 import struct
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from itertools import chain
 from operator import attrgetter, itemgetter
 from typing import Any
@@ -165,26 +166,42 @@ def _records(values: Sequence[Any], kinds: set[type], path: Path, nulls: Nulls) 
 
 def _tuples_of_numbers(rows: Sequence[tuple[Any, ...]]) -> tuple[np.ndarray, ...] | None:
     """`marshal` writes a tag and a fixed-size value for each number: checked and packed in one go, in C."""
-    if not rows[0] or not set(map(type, rows[0])) <= {float, int}:
+    kinds = tuple(map(type, rows[0]))
+    if not kinds or not set(kinds) <= {float, int}:
         return None
-    kinds = [(ord("g"), "<f8") if type(value) is float else (ord("i"), "<i4") for value in rows[0]]
-    fields = [("tag", "u1"), ("length", "<i4")]
-    for place, (_, code) in enumerate(kinds):
-        fields += [(f"tag{place}", "u1"), (f"value{place}", code)]
+    record, places, tags = _marshalled(kinds)
     try:
-        data, record = marshal.dumps(list(rows), 2), np.dtype(fields)
+        data = marshal.dumps(list(rows), 2)
     except ValueError:
         return None
     if len(data) != 5 + len(rows) * record.itemsize:
         return None
-    table = np.frombuffer(data, record, offset=5)
-    expected = {"tag": ord("("), "length": len(kinds), **{f"tag{n}": tag for n, (tag, _) in enumerate(kinds)}}
-    if not all((table[name] == value).all() for name, value in expected.items()):
+    if (np.frombuffer(data, np.uint8, offset=5).reshape(len(rows), -1)[:, places] != tags).any():
         return None
+    table = np.frombuffer(data, record, offset=5)
     return tuple(
-        table[f"value{place}"].astype(np.float64 if code == "<f8" else np.int64, copy=False)
-        for place, (_, code) in enumerate(kinds)
+        table[f"f{place}"].astype(np.float64 if kind is float else np.int64)
+        for place, kind in enumerate(kinds)
     )
+
+
+@lru_cache
+def _marshalled(kinds: tuple[type, ...]) -> tuple[np.dtype, np.ndarray, np.ndarray]:
+    """A tuple of these types as a record, and the places and values of the bytes between its numbers."""
+    tags = dict(enumerate(b"(" + struct.pack("<i", len(kinds))))
+    offsets, end = [], len(tags)
+    for kind in kinds:
+        tags[end] = ord("g" if kind is float else "i")
+        offsets.append(end + 1)
+        end += 9 if kind is float else 5
+    record = np.dtype(
+        {
+            "names": [f"f{place}" for place in range(len(kinds))],
+            "formats": ["<f8" if kind is float else "<i4" for kind in kinds],
+            "offsets": offsets,
+        }
+    )
+    return record, np.array(list(tags)), np.array(list(tags.values()), np.uint8)
 
 
 def _arrays(values: Sequence[Any], kinds: set[type], path: Path, nulls: Nulls) -> Any:

@@ -85,7 +85,7 @@ class Channel:
 
     def _read_into(self, view: memoryview) -> int:
         try:
-            got = self.socket.recv_into(view)
+            got = self.socket.recv_into(view, 0, socket.MSG_WAITALL)
         except OSError as error:
             raise LinkError(f"lost the connection to {self.name}: {error}") from None
         if not got:

@@ -1,13 +1,13 @@
 """A feed's `tf.data.Dataset`, as its user holds it."""
 
 from collections.abc import Callable, Iterator
-from functools import cached_property
 from typing import Any
 
 import tensorflow as tf
 from tensorflow.python.data.ops.iterator_ops import OwnedIterator
 from tensorflow.python.eager import context
 
+from tfos_feed._core import nest
 from tfos_feed._worker.link import Link
 
 _KEEP_STEPS = ("map", "prefetch", "with_options", "shuffle", "enumerate")
@@ -31,10 +31,11 @@ _WARNINGS = {
 class _DenseIterator(OwnedIterator):
     """TensorFlow works out the nest's structure anew for each batch, which costs more than fetching it."""
 
-    @cached_property
-    def _attributes(self) -> dict[str, Any]:
-        types = self._flat_output_types
-        return {"output_types": types, "output_shapes": [None] * len(types)}
+    def __init__(self, dataset: Any) -> None:
+        super().__init__(dataset)
+        count = len(self._flat_output_types)
+        self._attributes = {"output_types": self._flat_output_types, "output_shapes": [None] * count}
+        self._build = nest.builder(tf.nest.pack_sequence_as(self.element_spec, range(count)))
 
     def __next__(self) -> Any:
         if not tf.executing_eagerly() or context.is_async():
@@ -43,7 +44,13 @@ class _DenseIterator(OwnedIterator):
             tensors = tf.raw_ops.IteratorGetNext(iterator=self._iterator_resource, **self._attributes)
         except tf.errors.OutOfRangeError:
             raise StopIteration from None
-        return tf.nest.pack_sequence_as(self.element_spec, tensors)
+        return self._build(tensors)
+
+
+def _is_dense(spec: Any) -> bool:
+    if type(spec) in (dict, tuple):
+        return all(map(_is_dense, spec.values() if type(spec) is dict else spec))
+    return type(spec) is tf.TensorSpec
 
 
 class FeedDataset(tf.data.Dataset):
@@ -61,8 +68,7 @@ class FeedDataset(tf.data.Dataset):
         return self._inner.element_spec
 
     def __iter__(self) -> Any:
-        dense = all(type(spec) is tf.TensorSpec for spec in tf.nest.flatten(self.element_spec))
-        if not (dense and tf.executing_eagerly()):
+        if not (_is_dense(self.element_spec) and tf.executing_eagerly()):
             return super().__iter__()
         with tf.device(self._variant_tensor.device):
             return _DenseIterator(self)
