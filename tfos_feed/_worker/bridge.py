@@ -112,6 +112,8 @@ def build(
     options.experimental_optimization.inject_prefetch = False
     options.experimental_optimization.map_parallelization = False
     options.experimental_warm_start = False
+    # The tuner's thread can miss the word to stop, and the end of a pass then waits for it, for up to a minute.
+    options.autotune.enabled = False
     options.experimental_distribute.auto_shard_policy = tf.data.experimental.AutoShardPolicy.OFF
     return FeedDataset(dataset.with_options(options), link, lambda: steps(request))
 
