@@ -47,6 +47,7 @@ def test_equal_steps_by_spreading_padding_or_dropping(sc):
     assert spread == ([64, 33, 32], [64, 32, 32])
     assert padded == ([1] * 129,) * 2 and dropped == ([50, 50],) * 2
     assert [(e.rows, e.padded, e.dropped) for e in report.epochs] == [(257, 0, 0), (257, 1, 0), (200, 0, 57)]
+    assert report.epochs[0].rows_per_worker == [129, 128]
     assert "57 dropped" in str(report) and "<table>" in report._repr_html_()
 
 

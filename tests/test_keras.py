@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from programs import counting, linear_model, regression_rows
 
-from tfos_feed import DataError, TFCluster, WorkerError, testing
+from tfos_feed import DataError, TFCluster, WorkerError, compat, testing
 
 
 def recording_model(ctx, rows, **compile_arguments):
@@ -277,13 +277,14 @@ def test_workers_without_a_strategy_are_warned_and_a_late_one_is_explained(sc, c
         return len(linear_model().fit(ctx.get_data_feed().dataset(4), epochs=2, verbose=0).epoch)
 
     def late(args, ctx):
+        assert not compat.is_gpu_available()
         linear_model()
         ctx.strategy()
 
     assert TFCluster.run(sc, main, None, 2).train(sc.parallelize(regression_rows(16), 2), 2).results == [2, 2]
     assert "training separate models" in capfd.readouterr().err
     with pytest.raises(WorkerError, match="has to come before TensorFlow runs any op"):
-        TFCluster.run(sc, late, None, 2).shutdown()
+        TFCluster.run(sc, late, None, 2, env={"CUDA_VISIBLE_DEVICES": ""}).shutdown()
 
 
 def preprocessing():
@@ -406,6 +407,20 @@ def test_the_driver_gets_reports_and_stops_all_workers_at_one_step(sc):
     assert first == second and 50 <= first <= 51
 
 
+def test_columns_give_keras_its_inputs_labels_and_sample_weights(no_leaks):
+    def main(args, ctx):
+        import keras
+
+        inputs = {name: keras.Input((), name=name) for name in "ab"}
+        model = keras.Model(inputs, keras.ops.expand_dims(inputs["a"] - inputs["b"], 1))
+        model.compile(loss="mae")
+        columns = {"a": "a", "b": "b"}, "label", "weight"
+        return model.evaluate(ctx.get_data_feed().dataset(2, columns=columns), verbose=0)
+
+    rows = [{"a": 5.0, "b": 1.0, "label": 0.0, "weight": weight} for weight in (1.0, 2.0)]
+    assert testing.run_in_process(main, None, rows) == 6
+
+
 def test_map_is_applied_to_each_row_in_parallel_and_keeps_the_batches(no_leaks):
     import threading
 
@@ -428,3 +443,23 @@ def test_map_is_applied_to_each_row_in_parallel_and_keeps_the_batches(no_leaks):
     ids, noise = zip(*testing.run_in_process(main, None, [(n, "x") for n in range(10)]), strict=True)
     assert ids == ([0, 1, 2, 3], [4, 5, 6, 7], [8, 9])
     assert len({value for batch in noise for value in batch}) == 10
+
+
+def test_no_tuner_holds_up_the_end_of_a_pass_and_autotune_is_still_parallel(no_leaks):
+    import threading
+
+    import tensorflow as tf
+
+    meeting = threading.Barrier(2, timeout=30)
+
+    def meet(numbers):
+        meeting.wait()
+        return numbers
+
+    def main(args, ctx):
+        dataset = ctx.get_data_feed().dataset(1)
+        dataset = dataset.map(lambda n: tf.numpy_function(meet, [n], tf.int64), tf.data.AUTOTUNE)
+        assert dataset.options().autotune.enabled is False
+        return [int(n[0]) for n in dataset.prefetch(tf.data.AUTOTUNE)]
+
+    assert testing.run_in_process(main, None, list(range(8))) == list(range(8))

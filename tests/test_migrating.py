@@ -6,12 +6,15 @@ import os
 import queue
 import socket
 import sys
+import time
 import urllib.request
 from types import SimpleNamespace
 
+import leaks
 import psutil
 import pytest
 from programs import linear_model, regression_rows
+from standalone import free_port
 
 from tfos_feed import (
     DataError,
@@ -22,6 +25,7 @@ from tfos_feed import (
     TFParallel,
     WorkerError,
     compat,
+    pipeline,
     util,
 )
 
@@ -183,14 +187,12 @@ def test_parameter_server_training(sc):
 
 def test_tensorboard_answers_and_has_the_feeds_scalars(sc, tmp_path):
     accumulator = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
+    port = free_port()
+    options = {"tensorboard": True, "log_dir": tmp_path, "env": {"TENSORBOARD_PORT": str(port)}}
     cluster = TFCluster.run(
-        sc,
-        lambda args, ctx: len(list(ctx.get_data_feed().batches(2))),
-        None,
-        1,
-        tensorboard=True,
-        log_dir=tmp_path,
+        sc, lambda args, ctx: len(list(ctx.get_data_feed().batches(2))), None, 1, **options
     )
+    assert cluster.tensorboard_url() == f"http://127.0.0.1:{port}"
     with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(cluster.tensorboard_url()) as page:
         assert b"TensorBoard" in page.read()
     assert "The bottleneck was Spark" in str(cluster.train(sc.parallelize(range(10))))
@@ -201,6 +203,50 @@ def test_tensorboard_answers_and_has_the_feeds_scalars(sc, tmp_path):
         "feed/time_waited_for_data",
     }
     assert scalars.Scalars("feed/rows_per_second")[-1].value > 0
+
+
+def test_an_evaluator_gets_its_grace(sc, tmp_path):
+    def main_fun(args, ctx):
+        if ctx.job_name == "evaluator":
+            leaks.wait_until((tmp_path / "shutting down").exists, 60)
+            time.sleep(2)  # A last evaluation.
+            (tmp_path / "evaluated").touch()
+
+    cluster = TFCluster.run(sc, main_fun, None, 2, eval_node=True)
+    (tmp_path / "shutting down").touch()
+    cluster.shutdown(grace_secs=60)
+    assert (tmp_path / "evaluated").exists()
+
+
+def test_the_coordinator_listens_where_it_is_told_to(sc, monkeypatch):
+    def main_fun(args, ctx):
+        ctx.get_data_feed().next_round()
+        return ctx.absolute_path("a")
+
+    port = free_port()
+    monkeypatch.setenv("TFOS_SERVER_HOST", "127.0.0.2")
+    monkeypatch.setenv("TFOS_SERVER_PORT", str(port))
+    cluster = TFCluster.run(sc, main_fun, None, 1)
+    assert ("127.0.0.2", port) in leaks.ports()
+    assert cluster.shutdown() == [f"file://{os.getcwd()}/a"]
+
+
+def test_results_for_items_of_ones_own_go_to_the_named_queue(no_leaks):
+    manager = TFManager.start(b"key", ["in", "out"])
+    manager.get_queue("in").put(1)
+    feed = TFNode.DataFeed(manager, False, qname_in="in", qname_out="out")
+    feed.batch_results([2 * row for row in feed.next_batch(1)])
+    assert manager.get_queue("out").get() == 2
+    manager.shutdown()
+
+
+def test_params_go_on_top_of_the_arguments(sc):
+    estimator = pipeline.TFEstimator(print, {"rate": 0.5, "epochs": 9}).setEpochs(2)
+    merged = estimator.merge_args_params()
+    assert isinstance(estimator, pipeline.TFParams)
+    assert (merged.rate, merged.epochs, merged.batch_size, estimator.args.epochs) == (0.5, 2, 100, 9)
+    with pytest.raises(ValueError, match=r"export_fn.*compat\.export_saved_model"):
+        pipeline.TFEstimator(print, {}, export_fn=print)
 
 
 def test_the_port_is_kept_until_it_is_released(sc):
