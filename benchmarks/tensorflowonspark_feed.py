@@ -12,7 +12,7 @@ import common
 from shapes import SHAPES
 
 VENV = Path(__file__).resolve().parent.parent / "build/tensorflowonspark"
-ROWS = 20_000
+ROWS = 40_000
 
 
 def measure(numbers: list[int]) -> dict[int, float]:
@@ -36,16 +36,17 @@ def measure(numbers: list[int]) -> dict[int, float]:
 def main() -> None:
     from tensorflowonspark import TFCluster, TFNode
 
-    def count_batches(batch_size: int, ctx: Any) -> None:
+    def count_batches(args: dict[str, int], ctx: Any) -> None:
         feed = TFNode.DataFeed(ctx.mgr)
         while not feed.should_stop():
-            feed.next_batch(batch_size)
+            feed.next_batch(args["batch"])
 
     spark, rates = common.session(), {}
     sc = spark.sparkContext
     while len(sc._jsc.sc().statusTracker().getExecutorInfos()) < 3:
         time.sleep(0.1)
-    cluster = TFCluster.run(sc, count_batches, common.BATCH, 2, 0, input_mode=TFCluster.InputMode.SPARK)
+    args = {"batch": common.BATCH}
+    cluster = TFCluster.run(sc, count_batches, args, 2, 0, input_mode=TFCluster.InputMode.SPARK)
     for number in map(int, sys.argv[1:]):
         data = SHAPES[number].cached(spark, ROWS)
         rdd = getattr(data, "rdd", data)
@@ -53,6 +54,7 @@ def main() -> None:
         rates[number] = ROWS / common.seconds_each(lambda rdd=rdd: cluster.train(rdd.coalesce(2), 1))[0]
         data.unpersist()
     cluster.shutdown()
+    spark.stop()
     Path("rates.json").write_text(json.dumps(rates))
 
 
