@@ -72,6 +72,8 @@ WAYS = [
 @pytest.mark.parametrize("rows", [5, 19, 301])
 def test_fit_trains_on_every_row_once_and_the_peek_is_free(sc, tmp_path, rows):
     def main(args, ctx):
+        from tensorflow.data import AUTOTUNE
+
         feed, seen = ctx.get_data_feed(), {}
         dataset = feed.dataset(4)  # Before the strategy.
         model = recording_model(ctx, rows)
@@ -85,7 +87,9 @@ def test_fit_trains_on_every_row_once_and_the_peek_is_free(sc, tmp_path, rows):
             changed = {
                 "map": lambda: dataset.map(lambda x, y: (x + 0, y)),
                 "steps_per_epoch": lambda: dataset.map(lambda x, y: (x, y)),
-                "prefetch": lambda: dataset.prefetch(4),
+                "prefetch": lambda: (
+                    dataset.map(lambda *batch: batch, AUTOTUNE).prefetch(AUTOTUNE).prefetch(4)
+                ),
                 "repeat": lambda: dataset.repeat(),
                 "cache": lambda: dataset.cache(),
             }.get(way, lambda: dataset)()
@@ -185,6 +189,7 @@ def test_what_changes_a_dataset_neither_hangs_nor_misleads_silently(sc, capfd, c
         for way, change in ways.items():
             assert feed.next_round()
             seen[way] = list(map(sum, fit_and_record(model, change(feed.dataset(4)))))
+        feed.dataset(4).shard(2, 0)
         own = tf.data.Dataset.from_tensor_slices((np.float32(range(40))[:, None], np.zeros(40))).batch(8)
         return seen, fit_and_record(model, own, 1)[0][:41]
 
@@ -201,6 +206,7 @@ def test_what_changes_a_dataset_neither_hangs_nor_misleads_silently(sc, capfd, c
     }
     assert own == [1.0] * 40 + [0.0]  # Any other dataset is sharded, as TensorFlow does it.
     assert [[e.complete for e in report.epochs] for report in reports] == [[False]] * 2 + [[True, True]] * 5
+    assert {e.rows for report in reports[2:] for e in report.epochs} == {400}
     warnings = capfd.readouterr().err + caplog.text
     for text in (
         ".shuffle()",
@@ -208,10 +214,41 @@ def test_what_changes_a_dataset_neither_hangs_nor_misleads_silently(sc, capfd, c
         ".ignore_errors()",
         ".unbatch()",
         ".cache()",
+        ".shard()",
         "starts over",
         "cut short",
     ):
         assert text in warnings
+
+
+def test_fewer_steps_than_a_pass_and_what_differs_from_one_process(sc):
+    def main(args, ctx):
+        import keras
+
+        feed = ctx.get_data_feed()
+        model = recording_model(ctx, 16)
+        halves = fit_and_record(model, feed.dataset(2), steps_per_epoch=2)
+        with ctx.strategy().scope():
+            model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)])
+            model.compile(loss=lambda y, out: y + 0 * out)
+        ids = feed.validation.dataset(2).map(lambda x, _: (x, x))
+        first = model.fit(ids, validation_data=ids, validation_steps=1, verbose=0).history["val_loss"]
+        with ctx.strategy().scope():
+            norm = keras.layers.BatchNormalization(momentum=0, center=False, scale=False)
+            summed = keras.layers.Dense(1, kernel_initializer="zeros")
+            model = keras.Sequential([keras.Input((1,)), norm, summed])
+            # The bias's gradient is the mean of the labels: 100 on one worker, and -50 on the other.
+            model.compile(keras.optimizers.SGD(1.0, clipvalue=1.0), lambda y, out: y * out[:, 0])
+        dataset = feed.dataset(8).map(lambda x, odd: (x, 100 - 150 * odd))
+        model.fit(dataset, verbose=0)
+        [mean] = ctx.strategy().experimental_local_results(norm.moving_mean.value)
+        return halves, float(mean[0]), float(summed.bias.numpy()[0]), first
+
+    rows = id_rows(sc, 16).coalesce(1)
+    results = TFCluster.run(sc, main, None, 2).train(rows, validation=rows).results
+    halves, means, biases, firsts = zip(*results, strict=True)
+    assert halves == ([[1] * 8 + [0] * 8, [0] * 8 + [1] * 8],) * 2
+    assert means == (7, 8) and biases == (0, 0) and firsts == ([1.5],) * 2
 
 
 def test_what_all_workers_call_and_what_the_chief_may_do_alone(sc, tmp_path):
@@ -229,17 +266,19 @@ def test_what_all_workers_call_and_what_the_chief_may_do_alone(sc, tmp_path):
             layers = [keras.layers.Dense(4), keras.layers.BatchNormalization(), keras.layers.Dropout(0.1)]
             model = keras.Sequential([keras.Input((3,)), *layers, Double(), keras.layers.Dense(1)])
             model.compile("adam", "mse", metrics=["mae"])
-        writers = [
-            keras.callbacks.ModelCheckpoint(tmp_path / "best.keras"),
-            keras.callbacks.CSVLogger(tmp_path / "log.csv"),
-        ]
-        model.fit(feed.dataset(4), epochs=2, callbacks=writers if ctx.is_chief else [], verbose=0)
+        with ctx.output_dir(str(tmp_path)) as folder:
+            writers = [
+                keras.callbacks.ModelCheckpoint(f"{folder}/best.keras"),
+                keras.callbacks.CSVLogger(f"{folder}/log.csv"),
+            ]
+            model.fit(feed.dataset(4), epochs=2, callbacks=writers if ctx.is_chief else [], verbose=0)
         together = (
             model.evaluate(x, y, verbose=0),
             float(model.metrics[0].result()),
             model.predict(x, verbose=0).shape,
         )
         if not ctx.is_chief:
+            assert ctx.local_model(model).predict(x, verbose=0).shape == (32, 1)
             return together
         model.save(tmp_path / "model.keras")
         model.export(tmp_path / "export", verbose=False)
@@ -346,23 +385,46 @@ def test_adapt_gives_every_worker_the_state_of_one_process(spark):
             np.testing.assert_allclose(states[key][1], numbers, rtol=1e-5, err_msg=str(key))
 
 
-@pytest.mark.parametrize("where", ["model", "map"])
-def test_a_fit_whose_layers_differ_between_workers_stops_before_the_first_step(sc, where):
+def test_a_fit_whose_layers_differ_between_workers_stops_before_the_first_step(sc):
     def main(args, ctx):
         import keras
+        import tensorflow as tf
 
-        feed = ctx.get_data_feed()
-        with ctx.strategy().scope():
-            lookup = keras.layers.IntegerLookup(name="ids")
-            lookup.adapt(feed.dataset(8, columns=0))
-            first = [keras.Input((), dtype="int64"), *([lookup] if where == "model" else [])]
-            model = keras.Sequential([*first, keras.layers.Embedding(99, 1)])
-            model.compile("sgd", "mse")
-        dataset = feed.dataset(8)
-        model.fit(dataset if where == "model" else dataset.map(lambda x, y: (lookup(x), y)))
+        feed, layers = ctx.get_data_feed(), keras.layers
 
-    with pytest.raises(DataError, match=r"'ids' differs between workers.*feed\.adapt"):
-        TFCluster.run(sc, main, None, 2).train(sc.parallelize([(n, 1.0) for n in range(40)], 1))
+        def fit(layer, where):
+            def apply(x, y):
+                return tf.reshape(layer(x), tf.shape(x)), y
+
+            with ctx.strategy().scope():
+                first = [keras.Input((), dtype="int64"), layer] if where == "model" else [keras.Input(())]
+                model = keras.Sequential([*first, layers.Embedding(99, 1)])
+                model.compile("sgd", "mse")
+            dataset = feed.dataset(8, map=apply if where == "map=" else None)
+            model.fit(dataset.map(apply) if where == ".map" else dataset, verbose=0)
+
+        ctx.strategy()
+        own = np.concatenate(list(feed.batches(8, columns=0)))
+        for layer in layers.IntegerLookup(), layers.Normalization(None), layers.Discretization(num_bins=4):
+            layer.adapt(own)
+            for where in "model", ".map", "map=":
+                with pytest.raises(DataError, match=rf"'{layer.name}' differs between workers.*feed\.adapt"):
+                    fit(layer, where)
+        shared = layers.Discretization(num_bins=4)
+        feed.adapt({0: shared})
+        fit(shared, "map=")
+
+    report = TFCluster.run(sc, main, None, 2).train(sc.parallelize([(n, 1.0) for n in range(40)], 1))
+    assert [epoch.rows for epoch in report.epochs] == [40, 40]
+
+
+def test_adapt_finds_quantiles_in_more_values_than_it_keeps(no_leaks):
+    import keras
+
+    layer, values = keras.layers.Discretization(num_bins=4), np.random.default_rng(0).random((500, 1000))
+    rows = [{"x": row} for row in values]
+    testing.run_in_process(lambda args, ctx: ctx.get_data_feed().adapt({"x": layer}), None, rows)
+    np.testing.assert_allclose(layer.bin_boundaries, [0.25, 0.5, 0.75], atol=0.01)
 
 
 def test_the_driver_gets_reports_and_stops_all_workers_at_one_step(sc):

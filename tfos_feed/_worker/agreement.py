@@ -17,17 +17,13 @@ def check_before_fit(link: Link, dataset: Any) -> None:
     model = keras_calls.model_starting_to_fit()
     if model is None:
         return
-    # By position in the model, since generated names may differ between workers.
-    states = [(layer.name, _digest(layer)) for layer in model._flatten_layers()]
-    states += sorted((layer.name, _digest(layer)) for layer in _lookups_in(dataset))
-    states = [(name, digest) for name, digest in states if digest]
-    if not states:
+    # By state alone, since generated names may differ between workers.
+    layers = *model._flatten_layers(), *_layers_in(dataset)
+    names = {digest: layer.name for layer in layers if (digest := _digest(layer))}
+    if not names:
         return
-    for others in link.gather("layers", states):
-        differing = [
-            name for (name, mine), (_, theirs) in zip(states, others, strict=False) if mine != theirs
-        ]
-        if differing:
+    for theirs in link.gather("layers", set(names)):
+        if differing := [name for digest, name in names.items() if digest not in theirs]:
             raise DataError(
                 f"The state of the layer {differing[0]!r} differs between workers, so they would train one model "
                 "on inputs that mean different things. layer.adapt(dataset) sees only one worker's rows: use "
@@ -47,18 +43,28 @@ def _digest(layer: Any) -> str | None:
     return hashlib.sha256(state).hexdigest()
 
 
-def _lookups_in(dataset: Any) -> list[Any]:
-    """The layers whose tables the dataset's `map` functions hold on to."""
+def _layers_in(dataset: Any) -> list[Any]:
+    """The adaptable layers whose tables, means or boundaries the dataset's `map` functions hold on to."""
     if not isinstance(dataset, tf.data.Dataset):
         return []
     functions = [wrapper.function for each in upstream(dataset) for wrapper in each._functions()]
-    handles = {id(tensor) for function in functions for tensor in function.captured_inputs}
-    if not handles:
+    held: set[object] = {id(tensor) for function in functions for tensor in function.captured_inputs}
+    held |= {
+        np.float32(op.get_attr("boundaries")).tobytes()
+        for function in functions
+        for op in function.graph.get_operations()
+        if op.type == "Bucketize"
+    }
+    if not held:
         return []
-    layers = [
-        each
-        for each in gc.get_objects()
-        if hasattr(type(each), "get_vocabulary") and not isinstance(each, type)
-    ]
-    tables = ((layer, getattr(layer, "lookup_table", None)) for layer in layers)
-    return [layer for layer, table in tables if id(getattr(table, "resource_handle", None)) in handles]
+    objects = gc.get_objects()
+    kinds = {kind for kind in set(map(type, objects)) if hasattr(kind, "adapt") and hasattr(kind, "call")}
+    return [each for each in objects if type(each) in kinds and _mark(each) in held]
+
+
+def _mark(layer: Any) -> object:
+    """What a traced function holds if it calls the layer."""
+    if getattr(layer, "bin_boundaries", None) is not None:
+        return np.float32(layer.bin_boundaries).tobytes()
+    table = getattr(layer, "lookup_table", None)
+    return id(getattr(table, "resource_handle", None) if table is not None else getattr(layer, "mean", None))

@@ -105,8 +105,15 @@ def build(
         tf.TensorSpec(None, tf.int64),
     )
     dataset = opened.take(1).flat_map(_plain(batches_of))
+    nested: list[Any] = []
+
+    def map_rows(*batch: Any) -> Any:
+        assert per_row
+        nested.append(_map_rows(per_row, batch, request.batch_size))
+        return nested[-1]
+
     if per_row:
-        dataset = dataset.flat_map(_plain(lambda *batch: _map_rows(per_row, batch, request.batch_size)))
+        dataset = dataset.flat_map(_plain(map_rows))
     # tf.data must not read ahead of the count, unless the user asks for it.
     options = tf.data.Options()
     options.experimental_optimization.inject_prefetch = False
@@ -115,7 +122,7 @@ def build(
     # The tuner's thread can miss the word to stop, and the end of a pass then waits for it, for up to a minute.
     options.autotune.enabled = False
     options.experimental_distribute.auto_shard_policy = tf.data.experimental.AutoShardPolicy.OFF
-    return FeedDataset(dataset.with_options(options), link, lambda: steps(request))
+    return FeedDataset(dataset.with_options(options), link, lambda: steps(request), nested)
 
 
 def _map_rows(function: Callable[..., Any], batch: tuple[Any, ...], batch_size: int) -> Any:

@@ -1,6 +1,6 @@
 """A feed's `tf.data.Dataset`, as its user holds it."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -56,8 +56,11 @@ def _is_dense(spec: Any) -> bool:
 class FeedDataset(tf.data.Dataset):
     """Knows its number of steps once the rows are counted, and so do the datasets that are made from it."""
 
-    def __init__(self, inner: Any, link: Link, steps: Callable[[], int | None] | None) -> None:
-        self._inner, self._link, self._steps = inner, link, steps
+    def __init__(
+        self, inner: Any, link: Link, steps: Callable[[], int | None] | None, nested: Sequence[Any] = ()
+    ) -> None:
+        """`nested` are datasets that `inner` makes inside its functions."""
+        self._inner, self._link, self._steps, self._nested = inner, link, steps, tuple(nested)
         super().__init__(inner._variant_tensor)
 
     def _inputs(self) -> list[Any]:
@@ -101,7 +104,7 @@ for _name in (*_KEEP_STEPS, *_CHANGE_STEPS):
 
 def upstream(dataset: Any) -> Iterator[Any]:
     yield dataset
-    for source in dataset._inputs():
+    for source in (*dataset._inputs(), *(dataset._nested if isinstance(dataset, FeedDataset) else ())):
         yield from upstream(source)
 
 
