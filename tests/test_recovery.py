@@ -136,6 +136,16 @@ def test_a_fault_that_never_passes_stops_at_max_restarts(sc, caplog):
     assert all("\n" not in record.getMessage() for record in caplog.records) and "in main" in caplog.text
 
 
+def test_a_cluster_that_has_scored_is_not_restarted_whatever_retry_on_says(sc):
+    restarts = []
+    policy = {"max_restarts": 1, "retry_on": lambda error: True, "before_restart": restarts.append}
+    cluster = TFCluster.run(sc, read_ids, {"batch_size": 4}, 1, **policy)
+    cluster.inference(sc.parallelize([1]))
+    with pytest.raises(Exception, match="ZeroDivisionError"):
+        cluster.train(sc.parallelize([0], 1).map(lambda n: 1 / n))
+    assert restarts == []
+
+
 def test_retry_on_replaces_the_policy_and_the_report_counts_each_epoch_once(sc):
     def main(args, ctx):
         epochs = read_ids({"batch_size": 4}, ctx)

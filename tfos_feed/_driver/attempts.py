@@ -148,13 +148,15 @@ class Attempts:
         if isinstance(error, ClusterError):
             if options.retry_on and cause.kind != "stopped":
                 error.retryable = bool(options.retry_on(error))
-            retry = error.retryable and not failed.leases.in_use and not failed.out_of_time
+            retry = error.retryable
         else:
             retry = bool(options.retry_on and options.max_restarts and options.retry_on(error))
         for line in cause.traceback.splitlines():
             log.error("[%s] %s", cause.node, line)
         if (
             not retry
+            or failed.leases.in_use
+            or failed.out_of_time
             or len(self._restarted_after) >= options.max_restarts
             or (self.call and self.call.stream)
         ):

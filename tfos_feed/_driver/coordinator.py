@@ -79,7 +79,7 @@ class Coordinator:
         self.meetings = Meetings(hub)
         self.watchdog = Watchdog(hub, self.feeding, self.leases)
         self.resumed_from: int | None = None
-        self.grace = 0.0  # For ps and evaluator nodes, after the workers have returned.
+        self.grace = 0.0  # For an evaluator, after the workers have returned.
         self.on_end: list[Callable[[], object]] = []
         self.out_of_time = False  # `shutdown` has given up, so no restart is wanted.
         self._started = False
