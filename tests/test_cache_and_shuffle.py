@@ -24,12 +24,22 @@ def test_a_shuffle_buffer_loses_no_row_and_looks_no_further_than_its_size(sizes,
     assert all(row < place + size for place, row in enumerate(out))
 
 
+def test_memory_is_bounded_in_a_full_shuffle_of_objects(tmp_path):
+    blocks = ([np.array([bytes([n]) * 1000] * 2, object)] for n in range(200))
+    rng = np.random.default_rng(0)
+    out = [
+        block[0] for block in batching.fully_shuffled(blocks, lambda: [()], 400, 40_000, str(tmp_path), rng)
+    ]
+    assert (
+        sorted(row[0] for rows in out for row in rows) == sorted([*range(200)] * 2)
+        and max(map(len, out)) <= 20
+    )
+
+
 def test_a_full_shuffle_mixes_rows_that_do_not_fit_in_memory(tmp_path):
     rng = np.random.default_rng(0)
     blocks = list(
-        batching.fully_shuffled(
-            blocks_of([1000] * 20), lambda: [()], 20_000, 160_000, 20_000, str(tmp_path), rng
-        )
+        batching.fully_shuffled(blocks_of([1000] * 20), lambda: [()], 20_000, 20_000, str(tmp_path), rng)
     )
     out = np.concatenate([block[0] for block in blocks])
     assert sorted(out) == list(range(20_000)) and max(block[0].nbytes for block in blocks) <= 20_000

@@ -1,6 +1,7 @@
 """Promise 10: values arrive as they were sent, or a DataError names the column and the cause."""
 
 import datetime as dt
+import itertools
 import math
 from collections import namedtuple
 from decimal import Decimal
@@ -18,9 +19,10 @@ from tfos_feed._core import dealing
 from tfos_feed._core.messages import Form
 from tfos_feed._core.steps import plan
 from tfos_feed._feeder import chunks
+from tfos_feed._wire import columns
 from tfos_feed._worker import batching
 from tfos_feed._worker.request import Request
-from tfos_feed._worker.shaping import Shaper
+from tfos_feed._worker.shaping import Shaper, in_slices
 
 
 def unbatch(batch):
@@ -221,9 +223,76 @@ def test_a_struct_keeps_its_fields_in_a_chunk_that_shows_none(no_leaks):
 
     point = {"a": 1, "b": "one"}
     assert read(point, None, fill_null={"x": 0, "x.b": "?"}) == [point, {"a": 0, "b": "?"}]
+    assert read(point, None, fill_null={"x.a": 0, "x.b": "?"}) == [point, {"a": 0, "b": "?"}]
+    with pytest.raises(DataError, match=r"'x\.b' has a null"):
+        read(point, None, fill_null={"x.a": 0})
     assert read([point], []) == [{"a": [1], "b": ["one"]}, {"a": [], "b": []}]
     with pytest.raises(DataError, match="null or empty in all the first rows, feed a DataFrame"):
         read([], [point])
+
+
+def in_partitions(*partitions, **options):
+    form = Request(1, **options).form("train")
+    return deliver([c for rows in partitions for c in chunks.of_rows(rows, form, 1, 1 << 20)], 1, **options)
+
+
+def test_a_list_of_structs_may_be_empty_or_null_in_all_of_a_partition():
+    rows = in_partitions(
+        [{"e": [{"a": 1, "b": 2}]}], [{"e": []}, {"e": None}], fill_null=0, dtypes={"e": "ragged"}
+    )
+    assert rows == [{"e": {"a": [1], "b": [2]}}] + [{"e": {"a": [], "b": []}}] * 2
+
+
+@pytest.mark.parametrize(
+    ("value", "filled"),
+    [([1.0, 2.0], [0, 0]), ({"a": 1}, {"a": 0}), (dt.date(2020, 1, 1), dt.date(1970, 1, 1))],
+)
+def test_leading_nulls_are_filled_like_the_rest_of_the_first_chunk(value, filled):
+    assert in_partitions([(None,)] * 1500 + [(value,)], fill_null=0) == [(filled,)] * 1500 + [(value,)]
+
+
+def test_a_partition_of_only_nulls_does_not_decide_what_later_rows_become():
+    moment = np.datetime64("2020-01-01", "ns")
+    with pytest.raises(DataError, match=r"mixes 0 and .*2020-01-01.*fill_null"):
+        in_partitions([None], [moment], fill_null=0)
+    with pytest.raises(DataError, match=r"null in all the first rows.*dtypes='ragged'"):
+        in_partitions([None], [[1, 2]], fill_null=0)
+    assert in_partitions([None], [[1, 2]], fill_null=[0, 0]) == [[0, 0], [1, 2]]
+    assert in_partitions([None], [moment], [None], fill_null=0, dtypes="int64") == [0, moment.item(), 0]
+    far = np.datetime64("9999-01-01")  # No one unit holds both.
+    assert list(columns.concat([np.array([moment]), np.array([far])], ())) == [moment, far]
+
+
+LARGE = 20_000
+
+
+@given(
+    st.integers(1, 64),
+    st.integers(0, 63),
+    st.sampled_from(
+        [(bytes(LARGE), b""), (np.zeros(LARGE, np.uint8), np.zeros(0, np.uint8)), (["x" * LARGE], [])]
+    ),
+    st.sampled_from([lambda v: v, lambda v: (1, v), lambda v: {"a": (v, 1.5)}, lambda v: Row(a=1, b=v)]),
+)
+@settings(max_examples=40)
+def test_memory_is_bounded_when_a_few_rows_are_most_of_the_bytes(period, phase, values, row):
+    large, small = map(row, values)
+    rows = (small if (n + phase) % period else large for n in range(10_000))
+    for part, _ in chunks.lists_of(rows, 2, itertools.repeat(100_000)):
+        assert sum(each is large for each in part) <= 5 + 256 // period + 1
+
+
+def test_memory_is_bounded_when_nulls_are_filled_up_to_large_arrays():
+    request, values = Request(8, fill_null=0), [np.zeros(LARGE, np.uint8)] * 2 + [None] * 5000
+    arrow = pa.table({"x": pa.array(values, pa.list_(pa.uint8()))}).to_batches(max_chunksize=2000)
+    for source in (
+        chunks.of_rows([{"x": value} for value in values], request.form("train"), 1, 1 << 20),
+        chunks.of_arrow(arrow, ["x"], request.form("train"), 1, 1 << 20),
+    ):
+        shaper = Shaper(request)
+        stripes = [chunk.stripe(slice(None), None)[1].open() for chunk in source if chunk.rows]
+        sizes = [shaper.shape(part)[0].nbytes for stripe in stripes for part in in_slices(stripe, 8)]
+        assert sum(sizes) == len(values) * LARGE and max(sizes) < 2 << 20
 
 
 def test_values_arrive_as_they_were_sent_through_a_dataset_of_many_columns(no_leaks):

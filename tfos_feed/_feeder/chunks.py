@@ -6,8 +6,7 @@ timing, so that a node can tell whether a retry has the same rows.
 
 import math
 import pickle
-import sys
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any
@@ -19,10 +18,11 @@ from tfos_feed._core.messages import Form, Name
 from tfos_feed._core.options import MAX_ROW_BYTES
 from tfos_feed._wire import columns, compact, from_rows
 from tfos_feed._wire.frames import Payload
+from tfos_feed._wire.sizes import Scale
 from tfos_feed.errors import DataError
 
 _FIRST_BYTES = 64 << 10  # Small at first, so that the first batch comes soon.
-_SAMPLE_EVERY = 256
+_WEIGH_EVERY = 256  # Rows.
 _PIECE_ROWS = 512  # For each worker.
 
 
@@ -51,33 +51,12 @@ def pack(rows: list[Any]) -> Payload:
         raise DataError(f"A row cannot be pickled: {error}") from None
 
 
-def weigh(value: Any) -> int:
-    """About how many bytes a value takes on its way."""
-    if isinstance(value, int | float) or value is None:
-        return 8
-    if isinstance(value, str | bytes | bytearray):
-        return 8 + len(value)
-    if isinstance(value, np.ndarray) and value.dtype != object:
-        return 8 + value.nbytes
-    if isinstance(value, list) and value and isinstance(value[0], int | float) and len(value) > 64:
-        return 8 * len(value)
-    if isinstance(value, list | tuple | Mapping):
-        return 8 + sum(map(weigh, value.values() if isinstance(value, Mapping) else value))
-    if hasattr(value, "toArray") and hasattr(value, "size"):
-        return 8 * int(value.size)
-    try:
-        return Payload.of(value).nbytes
-    except Exception:  # Whatever is wrong with it is reported when it is sent.
-        return sys.getsizeof(value)
-
-
-def _check_size(nbytes: int) -> int:
+def _check_size(nbytes: int) -> None:
     if nbytes > MAX_ROW_BYTES:
         raise DataError(
             f"A row has {nbytes >> 20:,} MiB, and the most for one row is {MAX_ROW_BYTES >> 20} MiB. "
             "Split it in Spark, or feed its path and read it with ctx.input_path."
         )
-    return nbytes
 
 
 def _targets(most: int) -> Iterator[int]:
@@ -90,25 +69,28 @@ def _targets(most: int) -> Iterator[int]:
 def _pieces_of(
     rows: Iterable[Any], multiple: int, targets: Iterator[int], most_rows: float
 ) -> Iterator[tuple[list[Any], bool, bool]]:
-    """Lists that add up to about each target's bytes, each with whether it ends a chunk, and the rows."""
-    rows, step = iter(rows), 1
-    for target in targets:
+    """Lists that add up to about each target's bytes, each with whether it ends a chunk, and the rows.
+
+    The first chunk is one piece, since a worker takes the columns' types from it.
+    """
+    rows, step, scale = iter(rows), 1, Scale()
+    for number, target in enumerate(targets):
         piece: list[Any] = []
         nbytes = 0
         while nbytes < target:
-            if len(piece) >= most_rows:
+            if number and len(piece) >= most_rows:
                 yield piece, False, False
                 piece = []
             part = list(islice(rows, step * multiple))
             piece += part
-            each = max(weigh(part[0]), weigh(part[-1])) if part else 0
-            if each > 1 << 20:
-                each = _check_size(max(map(weigh, part)))
+            weight = scale.weigh(part)
+            if weight > MAX_ROW_BYTES:
+                _check_size(max(Scale().weigh([row]) for row in part))
             if len(part) < step * multiple:
                 yield piece, True, True
                 return
-            nbytes += each * len(part)
-            step = max(1, min(step * 2, _SAMPLE_EVERY // multiple, target // 4 // (each * multiple)))
+            nbytes += weight
+            step = max(1, min(step * 2, _WEIGH_EVERY // multiple, step * target // 4 // weight))
         yield piece, True, False
 
 

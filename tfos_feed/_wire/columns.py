@@ -41,6 +41,10 @@ def is_hole(column: np.ndarray) -> bool:
     return column.dtype == OBJECT and column.size > 0 and isinstance(column.flat[0], Hole)
 
 
+def has_no_items(column: np.ndarray) -> bool:
+    return all(map(has_no_items, column)) if is_ragged(column) else not column.size
+
+
 def is_text(column: np.ndarray) -> bool:
     return column.dtype == OBJECT and column.size > 0 and isinstance(column.flat[0], str | bytes)
 
@@ -78,7 +82,9 @@ def exactly(column: np.ndarray, dtype: np.dtype, rounding: bool = False) -> np.n
     """The column as `dtype`, or None if that changes a value. `rounding` lets fractions lose digits."""
     if column.dtype == dtype:
         return column
-    if dtype == OBJECT or column.size == 0:
+    if dtype == OBJECT:
+        return _as_objects(column)
+    if column.size == 0:
         return column.astype(dtype)
     source, target = column.dtype.kind, dtype.kind
     if source == "O":
@@ -100,6 +106,12 @@ def exactly(column: np.ndarray, dtype: np.dtype, rounding: bool = False) -> np.n
                 if target == "f":
                     same &= result.astype(np.float64) < float(np.iinfo(column.dtype).max + 1)
     return result if same.all() else None
+
+
+def _as_objects(column: np.ndarray) -> np.ndarray:
+    """NumPy would turn a time that Python's types cannot hold into a bare integer."""
+    is_time = column.dtype.kind in "mM"
+    return objects(list(column.flat)).reshape(column.shape) if is_time else column.astype(OBJECT)
 
 
 def _objects_exactly(column: np.ndarray, dtype: np.dtype, rounding: bool) -> np.ndarray | None:
@@ -134,7 +146,7 @@ def unify(parts: Sequence[np.ndarray]) -> list[np.ndarray]:
         converted = [each for part in parts if (each := exactly(part, common)) is not None]
         if len(converted) == len(parts):
             return converted
-    return [part.astype(OBJECT) for part in parts]
+    return list(map(_as_objects, parts))
 
 
 def concat(parts: Sequence[np.ndarray], path: Path) -> np.ndarray:
@@ -151,6 +163,8 @@ def concat(parts: Sequence[np.ndarray], path: Path) -> np.ndarray:
 
 def filler(fill: Any, rows: int, like: np.ndarray | None, path: Path) -> np.ndarray:
     """`rows` rows of a fill value, in the shape of the column `like`, and in its dtype where that fits."""
+    if fill is None:
+        raise _null_error(path)
     if isinstance(fill, datetime.date | datetime.timedelta):
         fill = np.timedelta64(fill) if isinstance(fill, datetime.timedelta) else np.datetime64(fill)
     value = np.asarray(fill)
@@ -180,14 +194,18 @@ def filler(fill: Any, rows: int, like: np.ndarray | None, path: Path) -> np.ndar
 def with_nulls(present: np.ndarray | None, null: np.ndarray, nulls: Nulls, path: Path) -> np.ndarray:
     """Puts the fill value where `null` is set, and the rows of `present` elsewhere."""
     fill = nest.option_for(nulls.fill, path)
-    if fill is None:
-        raise DataError(
-            f"{nest.label(path)} has a null. Drop such rows in Spark, or give "
-            f"{nest.how_to_set('fill_null', path, '...')}."
-        )
+    if fill is None and not nest.names_a_field_of(nulls.fill, path):
+        raise _null_error(path)
     if present is None or is_hole(present):
         return objects([Hole(fill)] * len(null))
     if nest.option_for(nulls.varying, path) and len(present):
         present = as_ragged(present)
     both = concat([present, filler(fill, int(null.sum()), present, path)], path)
     return both[np.argsort(np.argsort(null, kind="stable"))]
+
+
+def _null_error(path: Path) -> DataError:
+    return DataError(
+        f"{nest.label(path)} has a null. Drop such rows in Spark, or give "
+        f"{nest.how_to_set('fill_null', path, '...')}."
+    )

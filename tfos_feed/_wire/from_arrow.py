@@ -12,6 +12,7 @@ from tfos_feed._wire import columns, compact
 from tfos_feed.errors import DataError
 
 _VECTOR_FIELDS = ["type", "size", "indices", "values"]
+_UNKNOWN_BYTES = 1024
 
 
 def _is_vector(kind: pa.DataType) -> bool:
@@ -28,6 +29,15 @@ def is_plain_binary(array: pa.Array) -> bool:
 
 def row_bytes(array: pa.Array) -> np.ndarray | int:
     """About how large each row is once converted. A sparse vector grows, and rows may differ widely."""
+    sizes = _stored_bytes(array)
+    if isinstance(sizes, int) or not (array.null_count and (_is_list(array.type) or _is_vector(array.type))):
+        return sizes
+    # A null may be filled up to the size of its neighbours.
+    null = array.is_null().to_numpy(zero_copy_only=False)
+    return np.where(null, _UNKNOWN_BYTES if null.all() else int(sizes[~null].mean()), sizes)
+
+
+def _stored_bytes(array: pa.Array) -> np.ndarray | int:
     kind = array.type
     if _is_vector(kind):
         return 8 * _vector_sizes(array)

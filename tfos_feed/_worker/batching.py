@@ -1,6 +1,7 @@
 """Blocks of rows to shuffled blocks, and to batches. Whole arrays move; no code here touches a single row."""
 
 import contextlib
+import itertools
 import os
 import tempfile
 from collections import deque
@@ -11,7 +12,7 @@ import numpy as np
 from tfos_feed._core import steps
 from tfos_feed._core.nest import Path
 from tfos_feed._core.steps import Plan
-from tfos_feed._wire import columns, spool
+from tfos_feed._wire import columns, sizes, spool
 from tfos_feed._worker.shaping import Block
 
 Paths = Callable[[], list[Path]]
@@ -52,9 +53,9 @@ def batches(
     final = plan()
     if final.padded:
         waiting.append([column[-1:].copy() for column in waiting[-1]])
-    sizes = [batch_size] * (final.full - handed) + list(final.last)
-    for number, size in enumerate(sizes, 1):
-        yield take(size), final if number == len(sizes) else None
+    counts = [batch_size] * (final.full - handed) + list(final.last)
+    for number, size in enumerate(counts, 1):
+        yield take(size), final if number == len(counts) else None
 
 
 def shuffled(blocks: Iterable[Block], paths: Paths, size: int, rng: np.random.Generator) -> Iterator[Block]:
@@ -90,22 +91,26 @@ def _permuted(block: Block, rng: np.random.Generator) -> Block:
 
 
 def fully_shuffled(
-    blocks: Iterable[Block],
-    paths: Paths,
-    rows: int,
-    nbytes: int,
-    memory: int,
-    folder: str,
-    rng: np.random.Generator,
+    blocks: Iterable[Block], paths: Paths, rows: int, memory: int, folder: str, rng: np.random.Generator
 ) -> Iterator[Block]:
     """A uniform shuffle in bounded memory: rows go to random files, and each file is shuffled in turn."""
-    if nbytes <= memory or rows <= 1:
-        yield _permuted(_join(list(blocks), paths()), rng)
+    blocks, room = iter(blocks), memory // 2  # Rows are held twice while they are permuted.
+    held: list[Block] = []
+    nbytes = seen = 0
+    for block in blocks:
+        held.append(block)
+        nbytes, seen = nbytes + sum(map(sizes.of_column, block)), seen + len(block[0])
+        if nbytes > room and rows > 1:
+            break
+    else:
+        held = [_join(held, paths())]
+        yield _permuted(held.pop(), rng)
         return
-    counts = np.zeros(min(2 * nbytes // memory + 1, _FAN_OUT), np.int64)
+    counts = np.zeros(min(2 * nbytes * rows // seen // room + 1, _FAN_OUT), np.int64)
+    first = (held.pop() for _ in range(len(held)))
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
         files = [os.path.join(scratch, str(number)) for number in range(len(counts))]
-        for block in blocks:
+        for block in itertools.chain(first, blocks):
             targets = rng.integers(len(files), size=len(block[0]))
             for target in np.unique(targets):
                 chosen = np.flatnonzero(targets == target)
@@ -113,8 +118,6 @@ def fully_shuffled(
                 counts[target] += len(chosen)
         for file, count in zip(files, counts.tolist(), strict=True):
             if count:
-                yield from fully_shuffled(
-                    spool.read(file), paths, count, os.path.getsize(file), memory, folder, rng
-                )
+                yield from fully_shuffled(spool.read(file), paths, count, memory, folder, rng)
                 with contextlib.suppress(OSError):
                     os.remove(file)

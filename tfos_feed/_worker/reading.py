@@ -1,6 +1,5 @@
 """One pass as batches: where stripes become steps, and steps are counted."""
 
-import os
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -12,7 +11,7 @@ from tfos_feed._core.steps import HEAD, LOOK, Plan
 from tfos_feed._worker import batching
 from tfos_feed._worker.intake import Intake
 from tfos_feed._worker.request import Request
-from tfos_feed._worker.shaping import Block, Shaper
+from tfos_feed._worker.shaping import Block, Shaper, in_slices
 from tfos_feed._worker.stripes import Interrupted, Share
 from tfos_feed.errors import ClusterError
 
@@ -93,7 +92,8 @@ def _batches(
     intake: Intake, share: Share, request: Request, shaper: Shaper, wanted: Callable[[], bool]
 ) -> Iterator[tuple[Block, Plan | None]]:
     link, rank = intake.link, intake.link.rank or 0
-    blocks: Any = map(shaper.shape, share.stripes(wanted))
+    stripes = (part for whole in share.stripes(wanted) for part in in_slices(whole, request.batch_size))
+    blocks: Any = map(shaper.shape, stripes)
 
     def paths() -> Any:
         return shaper.paths
@@ -105,12 +105,10 @@ def _batches(
     if request.shuffle:
         rng = np.random.default_rng(None if request.seed is None else [request.seed, rank, intake.epoch])
         if share.spool and share.totals:
-            sizes = (
-                share.totals[rank],
-                os.path.getsize(share.spool),
-                max(link.briefing.queue_bytes, _SHUFFLE_MEMORY),
+            memory = max(link.briefing.queue_bytes, _SHUFFLE_MEMORY)
+            blocks = batching.fully_shuffled(
+                blocks, paths, share.totals[rank], memory, link.setup.folder, rng
             )
-            blocks = batching.fully_shuffled(blocks, paths, *sizes, link.setup.folder, rng)
         else:
             blocks = batching.shuffled(blocks, paths, request.shuffle, rng)
     return batching.batches(blocks, paths, request.batch_size, request.drop_remainder, plan)

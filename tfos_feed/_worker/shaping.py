@@ -1,7 +1,7 @@
 """From a stripe's columns to what was asked for: cast, chosen, stacked and padded."""
 
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -31,6 +31,7 @@ class Shaper:
         self._like: dict[Path, np.ndarray] = {}
         self._items: dict[Path, np.ndarray] = {}
         self._ragged: set[Path] = set()
+        self._only_nulls: set[Path] = set()
         self._template: Any = like._template if like else None
         self.paths: list[Path] = []
         self.pads: list[Any] = []
@@ -82,7 +83,7 @@ class Shaper:
         spread = {}
         for path, column in found.items():
             hole, fields = columns.is_hole(column), [p for p in expected if p[: len(path)] == path]
-            for field in fields if fields and (hole or not column.size) else [path]:
+            for field in fields if fields and (hole or columns.has_no_items(column)) else [path]:
                 fill = nest.option_for(self._request.fill_null, field)
                 spread[field] = columns.objects([columns.Hole(fill)] * len(column)) if hole else column
         if spread.keys() != set(expected):
@@ -102,10 +103,24 @@ class Shaper:
             fill, is_array = column[0].fill, like is not None and (like.ndim > 1 or columns.is_ragged(like))
             # An option that names the column says that it holds arrays, even before one has been seen.
             varies = self._request.varies if is_array else self._request.names_as_varying
-            if varies(path) and np.ndim(fill) == 0:
+            if fill is not None and varies(path) and np.ndim(fill) == 0:
                 column = np.empty((len(column), 0))
             else:
                 column = columns.filler(fill, len(column), like, path)
+            if like is None:
+                self._only_nulls.add(path)
+        elif like is not None and path in self._only_nulls:
+            self._only_nulls.remove(path)
+            if (
+                like.ndim == 1
+                and not columns.is_ragged(like)
+                and (column.ndim > 1 or columns.is_ragged(column))
+            ):
+                raise DataError(
+                    f"{nest.label(path)} is null in all the first rows, so they were filled with single values, "
+                    f"and later rows hold arrays. Declare {nest.how_to_set('dtypes', path, repr('ragged'))}, or "
+                    "give fill_null a list."
+                )
         column = self._keep_item_type(path, column)
         if self._request.dtypes is not None:
             column = self._cast(path, column)
@@ -122,7 +137,7 @@ class Shaper:
         return column
 
     def _keep_item_type(self, path: Path, column: np.ndarray) -> np.ndarray:
-        """Empty lists do not tell their type, and text must not turn into numbers."""
+        """Empty lists do not tell their type, and neither text nor times may turn into numbers."""
         items = next((row for row in column if row.size), column[0]) if columns.is_ragged(column) else column
         before = self._items.get(path)
         if not items.size:
@@ -133,13 +148,18 @@ class Shaper:
             before is not None
             and not columns.is_ragged(before)
             and not columns.is_ragged(items)
-            and columns.is_text(before) != columns.is_text(items)
+            and self._family(before, path) != self._family(items, path)
         ):
             raise DataError(
                 f"{nest.label(path)} mixes {before.tolist()[0]!r} and {items.flat[0]!r}. "
                 "Check its values, and fill_null."
             )
         return column
+
+    def _family(self, items: np.ndarray, path: Path) -> str:
+        if isinstance(items.flat[0], np.datetime64 | np.timedelta64) and self.declared(path).dtype is None:
+            return "time"
+        return "text" if columns.is_text(items) else "number"
 
     def _cast(self, path: Path, column: np.ndarray) -> np.ndarray:
         declared = self.declared(path)
@@ -190,6 +210,16 @@ class Shaper:
     def _pad_for(self, leaf: _Leaf) -> Any:
         is_array = leaf.column.ndim > 1 or columns.is_ragged(leaf.column)
         return nest.option_for(self._request.pad, leaf.path) if is_array else None
+
+
+def in_slices(stripe: Any, rows: int) -> Iterator[Any]:
+    """A column of nulls takes no room on its way, and may take much once it is filled."""
+    found = [column for _, column in nest.leaves(stripe)]
+    if not any(map(columns.is_hole, found)):
+        yield stripe
+        return
+    for start in range(0, len(found[0]), rows):
+        yield nest.transform(lambda _, column: column[start : start + rows], stripe)  # noqa: B023
 
 
 def misfit(column: np.ndarray, dtype: np.dtype, rounding: bool = False) -> Any:
