@@ -19,7 +19,7 @@ from tfos_feed._core import dealing
 from tfos_feed._core.messages import Form
 from tfos_feed._core.steps import plan
 from tfos_feed._feeder import chunks
-from tfos_feed._wire import columns
+from tfos_feed._wire import columns, from_rows
 from tfos_feed._worker import batching
 from tfos_feed._worker.request import Request
 from tfos_feed._worker.shaping import Shaper, in_slices
@@ -142,6 +142,17 @@ def test_values_arrive_as_they_were_sent_in_stripes_of_binary(values, kind, work
             got[rank] += payload.open()["x"].tolist() if rows else []
     assert got == [values[rank::workers] for rank in range(workers)]
     assert {type(value) for share in got for value in share} == {bytes}
+
+
+@pytest.mark.parametrize("dtype", ["u1", "bool", ">i4", "f2", "c8", "M8[s]"])
+@pytest.mark.parametrize(
+    "view", [lambda a: a, np.transpose, lambda a: a[:, ::2], lambda a: a[:0], lambda a: a[0, 0, ...]]
+)
+def test_values_arrive_as_they_were_sent_in_arrays_of_any_layout(dtype, view):
+    rows = list(map(view, np.arange(24).reshape(4, 2, 3).astype(dtype)))
+    column = from_rows.convert(rows, Form())
+    assert column.dtype.isnative and column.flags.writeable
+    np.testing.assert_array_equal(column, np.stack(rows), strict=True)
 
 
 def first_batch(rows, read="batches", size=100, **options):

@@ -121,6 +121,7 @@ def _converted(pieces: Iterable[tuple[list[Any], bool, bool]], form: Form) -> It
                 held, count = [], 0
             held.append(content)
             count += len(piece)
+            piece.clear()  # Freeing them is cheaper now, too.
         if ends_chunk:
             yield Chunk(count, _joined(held) if held else [], last)
             held, count = [], 0

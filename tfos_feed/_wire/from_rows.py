@@ -1,5 +1,6 @@
 """Python rows as a nest of columns."""
 
+import contextlib
 import datetime
 import decimal
 import marshal
@@ -219,7 +220,7 @@ def _arrays(values: Sequence[Any], kinds: set[type], path: Path, nulls: Nulls) -
         dtypes, shapes = set(map(attrgetter("dtype"), values)), set(map(attrgetter("shape"), values))
         if all(dtype.kind in "biufcmM" for dtype in dtypes):
             if len(dtypes) == len(shapes) == 1:
-                return np.array(values)
+                return _stacked(values)
             return columns.concat([value[np.newaxis] for value in columns.unify(values)], path)
     if kinds != {list}:
         # A masked array's `tolist` gives None where a value is masked.
@@ -229,6 +230,15 @@ def _arrays(values: Sequence[Any], kinds: set[type], path: Path, nulls: Nulls) -
     if items is None:
         items = _column(list(chain.from_iterable(values)), path, nulls)
     return nest.transform(lambda _, leaf: columns.renest(_no_holes(leaf, path), lengths), items)
+
+
+def _stacked(arrays: Sequence[Any]) -> np.ndarray:
+    """For small arrays, joining their bytes takes a quarter of NumPy's time."""
+    first = arrays[0]
+    if first.dtype.isnative and first.dtype.kind not in "mM":
+        with contextlib.suppress(TypeError):  # One of them is strided.
+            return np.frombuffer(bytearray().join(arrays), first.dtype).reshape(len(arrays), *first.shape)
+    return np.array(arrays)
 
 
 def _small_integers(lists: Sequence[list[Any]]) -> np.ndarray | None:
