@@ -48,7 +48,8 @@ lint: setup ## Run ruff on all code, and mypy on the package
 bench: setup ## Measure the feed beside Spark's bare scan and TensorFlowOnSpark
 	$(BIN)/python benchmarks/feed.py $(ARGS)
 
-bench-more: setup ## Measure scaling, memory, start-up, storage and scoring
+bench-more: setup ## Measure where the time goes, scaling, memory, start-up, storage and scoring
+	$(BIN)/python benchmarks/breakdown.py
 	$(BIN)/python benchmarks/scaling.py
 	$(BIN)/python benchmarks/scoring.py
 

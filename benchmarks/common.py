@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+import psutil
 from pyspark.sql import SparkSession
 
 BATCH = 256
@@ -52,6 +53,19 @@ def batch_counter(read: str = "batches", **options: Any) -> Callable[[Any, Any],
                 sum(1 for _ in (feed.batches(BATCH, **options) if dataset is None else dataset))
 
     return main
+
+
+def processes(cluster: Any) -> dict[str, list[psutil.Process]]:
+    ours = [
+        each for each in psutil.Process().children(recursive=True) if each.status() != psutil.STATUS_ZOMBIE
+    ]
+    return {
+        "driver": [psutil.Process()],
+        "JVM": [each for each in ours if each.name() == "java"],
+        "feeder": [each for each in ours if "pyspark.daemon" in each.cmdline()],
+        "supervisor": [psutil.Process(node["supervisor_pid"]) for node in cluster.cluster_info],
+        "worker": [psutil.Process(node["pid"]) for node in cluster.cluster_info],
+    }
 
 
 def seconds_each(*jobs: Callable[[], object]) -> list[float]:

@@ -21,13 +21,8 @@ Row = tuple[str, str]
 
 def with_peak_memory(cluster: Any, job: Callable[[], object]) -> str:
     """Runs the job, and gives its seconds and the largest resident size of each kind of process."""
-    nodes, done = cluster.cluster_info, threading.Event()
-    kinds = {
-        "driver": [psutil.Process()],
-        "feeder": [p for p in psutil.Process().children(recursive=True) if "pyspark.daemon" in p.cmdline()],
-        "supervisor": [psutil.Process(node["supervisor_pid"]) for node in nodes],
-        "worker": [psutil.Process(node["pid"]) for node in nodes],
-    }
+    kinds, done = common.processes(cluster), threading.Event()
+    del kinds["JVM"]
     peaks = dict.fromkeys(kinds, 0)
 
     def watch() -> None:
@@ -141,24 +136,25 @@ def columns(spark: Any) -> Iterator[Row]:
 def tf_data(spark: Any) -> Iterator[Row]:
     """What a batch costs one worker, with the rows on its disk and Spark out of the way."""
 
-    def main(args: None, ctx: Any) -> list[float]:
+    def main(batch_size: int, ctx: Any) -> list[float]:
         import tensorflow as tf
 
         feed = ctx.get_data_feed()
-        dataset = feed.dataset(common.BATCH)
+        dataset = feed.dataset(batch_size)
         steps = sum(1 for _ in dataset)
         ready = (
             tf.data.Dataset.from_tensors(next(iter(dataset))).repeat(steps).with_options(dataset.options())
         )
-        readers = lambda: feed.batches(common.BATCH), lambda: dataset, lambda: ready
-        began, costs = time.monotonic(), []
-        for reader in readers:
-            sum(1 for _ in reader())
-            costs.append((time.monotonic() - began) / steps * 1e6)
-            began = time.monotonic()
-        return costs
+        readers = lambda: feed.batches(batch_size), lambda: dataset, lambda: ready
 
-    report = TFCluster.run(spark, main, None, 1).train(SHAPES[3].make(spark, 2_000_000), cache=True)
+        def cost(reader: Callable[[], Any]) -> float:
+            began = time.monotonic()
+            sum(1 for _ in reader())
+            return (time.monotonic() - began) / steps * 1e6
+
+        return np.median([list(map(cost, readers)) for _ in range(3)], axis=0).tolist()
+
+    report = TFCluster.run(spark, main, common.BATCH, 1).train(SHAPES[3].make(spark, 2_000_000), cache=True)
     costs = "`batches` {:.0f}, `dataset` {:.0f}, a ready-made dataset {:.0f}".format(*report.results[0])
     yield "Microseconds for a batch of 16 columns", costs
 
