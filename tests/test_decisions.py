@@ -7,10 +7,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tfos_feed import DataError
-from tfos_feed._core import checkpoint, failures, placement, steps
+from tfos_feed._core import checkpoint, failures, placement, stalls, steps
 from tfos_feed._core.dealing import Ledger
 from tfos_feed._core.failures import Failure
-from tfos_feed._core.messages import Offer
+from tfos_feed._core.messages import NodeStatus, Offer, Tally, WorkerStatus
 
 TF = "tensorflow.python.framework.errors_impl."
 
@@ -129,3 +129,20 @@ def test_equal_arguments_have_one_fingerprint():
     )
     assert checkpoint.fingerprint([object()]) == checkpoint.fingerprint([object()])
     assert checkpoint.fingerprint({"rate": 0.1}) != checkpoint.fingerprint({"rate": 0.2})
+
+
+@pytest.mark.parametrize(
+    ("doing", "quiet", "deadlock"),
+    [
+        ({"in_collective": True, "gathering": True}, 31, True),
+        ({"in_collective": True, "gathering": True}, 29, False),
+        ({"in_collective": True, "op_seconds": 31}, 31, True),
+        ({"in_lockstep": True, "op_seconds": 31}, 31, True),
+        ({"op_seconds": 31}, 31, False),
+        ({}, 31, False),
+    ],
+)
+def test_a_deadlock_is_told_from_a_slow_step(doing, quiet, deadlock):
+    workers = WorkerStatus(1, 1, Tally(8), **doing), WorkerStatus(1, 1, Tally(400), starving=True)
+    sights = [stalls.Sight("", "", quiet, False, worker, NodeStatus(holding=1)) for worker in workers]
+    assert stalls.is_deadlock(sights, 30) == deadlock

@@ -80,6 +80,7 @@ class WorkerStatus:
     terminated: bool = False
     op_seconds: float = 0.0  # How long the main thread has been inside one TensorFlow call.
     in_collective: bool = False
+    gathering: bool = False  # That collective is one of ours, a wait at the coordinator.
     in_lockstep: bool = False  # It uses a strategy, so a compiled step may be an all-reduce.
     serving: bool = False  # Inside `tf.distribute.Server.join`, which never returns.
 

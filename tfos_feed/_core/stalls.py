@@ -59,7 +59,8 @@ def is_deadlock(sights: Sequence[Sight], seconds: float) -> bool:
 
 
 def _waits_for_peers(worker: WorkerStatus, seconds: float) -> bool:
-    return worker.op_seconds >= seconds and (worker.in_collective or worker.in_lockstep)
+    # A gather wakes at every heartbeat, so it never looks like one long op.
+    return worker.gathering or (worker.op_seconds >= seconds and (worker.in_collective or worker.in_lockstep))
 
 
 def _blamelessness(sight: Sight) -> tuple[bool, bool, bool, int, float]:

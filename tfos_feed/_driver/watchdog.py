@@ -33,7 +33,7 @@ class Watchdog:
             if now - node.last_status > _STALE_SECONDS:
                 # Its status thread cannot get the GIL, so it is not waiting for anyone.
                 node.worker = dataclasses.replace(
-                    node.worker, starving=False, in_collective=False, op_seconds=0
+                    node.worker, starving=False, in_collective=False, gathering=False, op_seconds=0
                 )
             if now - node.last_beat > hub.patience:
                 text = (

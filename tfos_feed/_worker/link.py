@@ -110,8 +110,9 @@ class Link:
     def _with_main_thread(self, status: WorkerStatus, now: float) -> WorkerStatus:
         top = sys._current_frames().get(self._main)
         codes = [frame.f_code for frame in outwards(top)]
+        gathering = Link.gather.__code__ in codes
         # An eager collective runs in a pool of threads, and this one waits in the standard library.
-        in_collective = any(c is Link.gather.__code__ or _COLLECTIVE.search(c.co_filename) for c in codes)
+        in_collective = gathering or any(_COLLECTIVE.search(code.co_filename) for code in codes)
         if top is None or not (in_collective or "/tensorflow/" in top.f_code.co_filename):
             self._stuck = None
             return status
@@ -121,6 +122,7 @@ class Link:
             status,
             op_seconds=now - self._stuck[2],
             in_collective=in_collective,
+            gathering=gathering,
             in_lockstep=self.in_lockstep,
             serving=top.f_code.co_filename.endswith("server_lib.py") and top.f_code.co_name == "join",
         )
