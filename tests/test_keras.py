@@ -429,12 +429,15 @@ def test_adapt_finds_quantiles_in_more_values_than_it_keeps(no_leaks):
 
 def test_the_driver_gets_reports_and_stops_all_workers_at_one_step(sc):
     def with_keras(args, ctx):
+        import keras
+
         with ctx.strategy().scope():
             model = linear_model()
-        history = model.fit(
-            ctx.get_data_feed().dataset(4), epochs=100, callbacks=[ctx.report_callback()], verbose=0
-        )
-        return len(history.epoch), int(model.optimizer.iterations.numpy())
+        steps = []  # Not the optimizer's count, which older Keras also raises at the end of the data.
+        count = keras.callbacks.LambdaCallback(on_train_batch_end=lambda step, _: steps.append(step))
+        callbacks = [ctx.report_callback(), count]
+        history = model.fit(ctx.get_data_feed().dataset(4), epochs=100, callbacks=callbacks, verbose=0)
+        return len(history.epoch), len(steps)
 
     def by_hand(args, ctx):
         from programs import lockstep

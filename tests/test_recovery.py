@@ -1,3 +1,4 @@
+import itertools
 import json
 import os
 import signal
@@ -19,8 +20,10 @@ def train(args, ctx):
     with ctx.strategy().scope():
         model = linear_model(optimizer="adam")
 
+    steps = itertools.count(1)
+
     def step(batch, logs):
-        if ctx.attempt == 0 and ctx.rank == 1 and int(model.optimizer.iterations.numpy()) == 2 * 4 + 2:
+        if ctx.attempt == 0 and ctx.rank == 1 and next(steps) == 2 * 4 + 2:
             args.get("fault", int)()
 
     callbacks = [ctx.checkpoint_callback(), keras.callbacks.LambdaCallback(on_train_batch_end=step)]
