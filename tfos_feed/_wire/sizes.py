@@ -15,7 +15,7 @@ from tfos_feed._wire.frames import Payload
 
 _WORD = 8
 _SCALAR = (int, float, complex, decimal.Decimal, np.generic, datetime.date, datetime.timedelta)
-_LONG = 64  # A longer list that starts with a number is taken to hold only numbers.
+_LONG = 64  # A list that starts with this many numbers is taken to hold only numbers.
 
 
 class Scale:
