@@ -434,7 +434,7 @@ def test_the_driver_gets_reports_and_stops_all_workers_at_one_step(sc):
         with ctx.strategy().scope():
             model = linear_model()
         steps = []  # Not the optimizer's count, which older Keras also raises at the end of the data.
-        count = keras.callbacks.LambdaCallback(on_train_batch_end=lambda step, _: steps.append(step))
+        count = keras.callbacks.LambdaCallback(on_train_batch_end=lambda step, logs: steps.append(step))
         callbacks = [ctx.report_callback(), count]
         history = model.fit(ctx.get_data_feed().dataset(4), epochs=100, callbacks=callbacks, verbose=0)
         return len(history.epoch), len(steps)
