@@ -486,16 +486,22 @@ def test_columns_give_keras_its_inputs_labels_and_sample_weights(no_leaks):
     assert testing.run_in_process(main, None, rows) == 6
 
 
-def test_map_is_applied_to_each_row_in_parallel_and_keeps_the_batches(no_leaks):
+@pytest.fixture
+def meet():
+    """Gives its argument back, once a second thread has called it too."""
     import threading
-
-    import tensorflow as tf
 
     meeting = threading.Barrier(2, timeout=30)
 
-    def meet(number):
+    def meet(value):
         meeting.wait()
-        return number
+        return value
+
+    return meet
+
+
+def test_map_is_applied_to_each_row_in_parallel_and_keeps_the_batches(no_leaks, meet):
+    import tensorflow as tf
 
     def main(args, ctx):
         tf.random.set_seed(1)
@@ -510,16 +516,8 @@ def test_map_is_applied_to_each_row_in_parallel_and_keeps_the_batches(no_leaks):
     assert len({value for batch in noise for value in batch}) == 10
 
 
-def test_no_tuner_holds_up_the_end_of_a_pass_and_autotune_is_still_parallel(no_leaks):
-    import threading
-
+def test_no_tuner_holds_up_the_end_of_a_pass_and_autotune_is_still_parallel(no_leaks, meet):
     import tensorflow as tf
-
-    meeting = threading.Barrier(2, timeout=30)
-
-    def meet(numbers):
-        meeting.wait()
-        return numbers
 
     def main(args, ctx):
         dataset = ctx.get_data_feed().dataset(1)

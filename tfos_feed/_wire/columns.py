@@ -37,6 +37,10 @@ def is_ragged(column: np.ndarray) -> bool:
     return column.dtype == OBJECT and column.ndim == 1 and len(column) > 0 and type(column[0]) is np.ndarray
 
 
+def holds_arrays(column: np.ndarray) -> bool:
+    return column.ndim > 1 or is_ragged(column)
+
+
 def is_hole(column: np.ndarray) -> bool:
     return column.dtype == OBJECT and column.size > 0 and isinstance(column.flat[0], Hole)
 

@@ -100,7 +100,7 @@ class Shaper:
     def _conform(self, path: Path, column: np.ndarray) -> np.ndarray:
         like = self._like.get(path)
         if columns.is_hole(column):
-            fill, is_array = column[0].fill, like is not None and (like.ndim > 1 or columns.is_ragged(like))
+            fill, is_array = column[0].fill, like is not None and columns.holds_arrays(like)
             # An option that names the column says that it holds arrays, even before one has been seen.
             varies = self._request.varies if is_array else self._request.names_as_varying
             if fill is not None and varies(path) and np.ndim(fill) == 0:
@@ -111,11 +111,7 @@ class Shaper:
                 self._only_nulls.add(path)
         elif like is not None and path in self._only_nulls:
             self._only_nulls.remove(path)
-            if (
-                like.ndim == 1
-                and not columns.is_ragged(like)
-                and (column.ndim > 1 or columns.is_ragged(column))
-            ):
+            if columns.holds_arrays(column) and not columns.holds_arrays(like):
                 raise DataError(
                     f"{nest.label(path)} is null in all the first rows, so they were filled with single values, "
                     f"and later rows hold arrays. Declare {nest.how_to_set('dtypes', path, repr('ragged'))}, or "
@@ -208,8 +204,7 @@ class Shaper:
         return _Leaf((*leaves[0].path, "..."), np.concatenate(parts, axis=1))
 
     def _pad_for(self, leaf: _Leaf) -> Any:
-        is_array = leaf.column.ndim > 1 or columns.is_ragged(leaf.column)
-        return nest.option_for(self._request.pad, leaf.path) if is_array else None
+        return nest.option_for(self._request.pad, leaf.path) if columns.holds_arrays(leaf.column) else None
 
 
 def in_slices(stripe: Any, rows: int) -> Iterator[Any]:
