@@ -413,9 +413,18 @@ def test_a_fit_whose_layers_differ_between_workers_stops_before_the_first_step(s
         shared = layers.Discretization(num_bins=4)
         feed.adapt({0: shared})
         fit(shared, "map=")
+        feed.next_round()
+        # Both workers have the same two vocabularies, each in the other's place.
+        orders = [[1, 2], [2, 1]][:: 1 - 2 * ctx.rank]
+        swapped = [layers.IntegerLookup(vocabulary=order, name=f"at{n}") for n, order in enumerate(orders)]
+        with pytest.raises(DataError, match="'at0' differs"):
+            fit(lambda x: swapped[1](swapped[0](x)), ".map")
+        fit(keras.Sequential(swapped), "model")
 
-    report = TFCluster.run(sc, main, None, 2).train(sc.parallelize([(n, 1.0) for n in range(40)], 1))
-    assert [epoch.rows for epoch in report.epochs] == [40, 40]
+    rows, cluster = sc.parallelize([(n, 1.0) for n in range(40)], 1), TFCluster.run(sc, main, None, 2)
+    assert [epoch.rows for epoch in cluster.train(rows).epochs] == [40, 40]
+    with pytest.raises(DataError, match=r"'at\d' differs between workers"):
+        cluster.train(rows)
 
 
 def test_adapt_finds_quantiles_in_more_values_than_it_keeps(no_leaks):

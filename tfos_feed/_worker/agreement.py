@@ -17,13 +17,13 @@ def check_before_fit(link: Link, dataset: Any) -> None:
     model = keras_calls.model_starting_to_fit()
     if model is None:
         return
-    # By state alone, since generated names may differ between workers.
+    # By position, since generated names may differ between workers.
     layers = *model._flatten_layers(), *_layers_in(dataset)
-    names = {digest: layer.name for layer in layers if (digest := _digest(layer))}
-    if not names:
+    states = [(layer.name, digest) for layer in layers if (digest := _digest(layer))]
+    if not states:
         return
-    for theirs in link.gather("layers", set(names)):
-        if differing := [name for digest, name in names.items() if digest not in theirs]:
+    for theirs in link.gather("layers", [digest for _, digest in states]):
+        if differing := [name for at, (name, digest) in enumerate(states) if theirs[at : at + 1] != [digest]]:
             raise DataError(
                 f"The state of the layer {differing[0]!r} differs between workers, so they would train one model "
                 "on inputs that mean different things. layer.adapt(dataset) sees only one worker's rows: use "
@@ -44,22 +44,23 @@ def _digest(layer: Any) -> str | None:
 
 
 def _layers_in(dataset: Any) -> list[Any]:
-    """The adaptable layers whose tables, means or boundaries the dataset's `map` functions hold on to."""
+    """The adaptable layers whose tables, means or boundaries the dataset's `map` functions hold on to, in order."""
     if not isinstance(dataset, tf.data.Dataset):
         return []
     functions = [wrapper.function for each in upstream(dataset) for wrapper in each._functions()]
-    held: set[object] = {id(tensor) for function in functions for tensor in function.captured_inputs}
-    held |= {
+    held: list[object] = [id(tensor) for function in functions for tensor in function.captured_inputs]
+    held += [
         np.float32(op.get_attr("boundaries")).tobytes()
         for function in functions
         for op in function.graph.get_operations()
         if op.type == "Bucketize"
-    }
+    ]
     if not held:
         return []
     objects = gc.get_objects()
     kinds = {kind for kind in set(map(type, objects)) if hasattr(kind, "adapt") and hasattr(kind, "call")}
-    return [each for each in objects if type(each) in kinds and _mark(each) in held]
+    marked = {_mark(each): each for each in objects if type(each) in kinds}
+    return [marked[mark] for mark in held if mark in marked]
 
 
 def _mark(layer: Any) -> object:
