@@ -240,11 +240,7 @@ def test_results_for_items_of_ones_own_go_to_the_named_queue(no_leaks):
     manager.shutdown()
 
 
-def test_params_go_on_top_of_the_arguments(sc):
-    estimator = pipeline.TFEstimator(print, {"rate": 0.5, "epochs": 9}).setEpochs(2)
-    merged = estimator.merge_args_params()
-    assert isinstance(estimator, pipeline.TFParams)
-    assert (merged.rate, merged.epochs, merged.batch_size, estimator.args.epochs) == (0.5, 2, 100, 9)
+def test_an_export_fn_is_refused_with_what_to_use_instead():
     with pytest.raises(ValueError, match=r"export_fn.*compat\.export_saved_model"):
         pipeline.TFEstimator(print, {}, export_fn=print)
 

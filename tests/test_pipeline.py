@@ -10,7 +10,7 @@ from pyspark.ml.linalg import Vectors
 from pyspark.ml.tuning import CrossValidator, CrossValidatorModel, ParamGridBuilder
 
 from tfos_feed import compat
-from tfos_feed.pipeline import Namespace, TFEstimator, TFModel
+from tfos_feed.pipeline import Namespace, TFEstimator, TFModel, TFParams
 
 
 def fit_a_mean(args, ctx):
@@ -164,6 +164,7 @@ def test_params_are_merged_over_args():
     merged = estimator.merge_args_params()
     assert (merged.own, merged.epochs, merged.batch_size, merged.master_node) == (1, 1, 32, "chief")
     assert estimator.args == Namespace({"own": 1, "epochs": 7, "batch_size": 7}) and "own" in merged
+    assert isinstance(estimator, TFParams) and TFEstimator(print, {}).merge_args_params().batch_size == 100
     assert list(Namespace(["program", "--flag"])) == ["program", "--flag"]
 
 
