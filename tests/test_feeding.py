@@ -157,6 +157,38 @@ def test_rounds_counts_and_columns(spark, caplog):
     assert caplog.text.count("although train() was given num_epochs=1") == 1
 
 
+def test_the_wait_for_spark_is_not_held_against_a_worker_that_is_behind(sc):
+    def late(rows):
+        time.sleep(3)
+        return rows
+
+    def main(args, ctx):
+        feed = ctx.get_data_feed()
+        while feed.next_round():
+            for _ in feed.batches(4):
+                time.sleep(0.1 * ctx.rank)
+
+    with TFCluster.run(sc, main, None, 2) as cluster:
+        report = cluster.train(sc.parallelize(range(17), 1).mapPartitions(late))
+        assert [(e.rows, e.complete) for e in report.epochs] == [(17, True)]
+
+
+def test_a_report_catches_up_with_a_worker_that_train_did_not_wait_for(sc, tmp_path):
+    def main(go, ctx):
+        feed = ctx.get_data_feed()
+        while feed.next_round():
+            for _ in feed.batches(4):
+                while ctx.rank and not go.exists():
+                    time.sleep(0.01)
+
+    with TFCluster.run(sc, main, tmp_path / "go", 2) as cluster:
+        first = cluster.train(sc.parallelize(range(17), 1))
+        assert [e.complete for e in first.epochs] == [False]
+        (tmp_path / "go").touch()
+        second = cluster.train(sc.parallelize(range(8), 1))
+    assert [(e.rows, e.complete) for e in first.epochs + second.epochs] == [(17, True), (8, True)]
+
+
 @pytest.mark.parametrize("step", [0, 3, 40])
 def test_the_chief_alone_may_count_in_an_open_pass(sc, step):
     def main(args, ctx):

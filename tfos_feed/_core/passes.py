@@ -72,6 +72,11 @@ class Schedule:
         self._latest = [0] * workers
         self._done_with = [0.0] * workers  # The last round that each worker wants no more of.
 
+    @property
+    def retired(self) -> float:
+        """The last round that no worker wants any more of."""
+        return min(self._done_with)
+
     def open(self, rank: int, round_: Round, form: Form, floor: int, now: float) -> Pass:
         """Seats a worker in the oldest pass of this form that it has not been in, or else in a new one."""
         joinable = (p for p in self.live.values() if (p.round, p.form) == (round_, form))
@@ -115,8 +120,7 @@ class Schedule:
             if each.round.number <= through_round and each.form.purpose != "validation":
                 self.leave(rank, each.id, each.seats.setdefault(rank, Seat()).tally, now, for_good=True)
         # A worker that has terminated may still read the validation rows of its last round.
-        retired = min(self._done_with)
-        for key in [key for key in self._spools if key[0] <= retired < math.inf]:
+        for key in [key for key in self._spools if key[0] <= self.retired < math.inf]:
             self.orders.append(Order("drop_spool", (self._spools.pop(key).id,)))
 
     def decide(self, held: bool, errand: bool, now: float) -> Pass | None:

@@ -9,6 +9,7 @@ from typing import Any
 
 from tfos_feed._core import report
 from tfos_feed._core.checkpoint import Manifest
+from tfos_feed._core.messages import Round
 from tfos_feed._core.report import EpochReport, TrainReport
 from tfos_feed._driver import outcome
 from tfos_feed._driver.console import Progress
@@ -28,6 +29,9 @@ class Attempts:
         self._site, self._broadcasts = site, broadcasts
         self._restarted_after: list[BaseException] = []
         self._earlier: list[EpochReport] = []  # This call's epochs from before the last restart.
+        self._kept: list[EpochReport] = []  # Those of them that a checkpoint stands for.
+        # The reports of earlier calls whose rows a worker may still be reading, each with its kept epochs.
+        self._unsettled: list[tuple[TrainReport, Round, list[EpochReport]]] = []
         self._results: list[Any] | None = None
         self.call: TrainCall | None = None
         self.on_report: OnReport | None = None
@@ -60,6 +64,8 @@ class Attempts:
         self.coordinator.abort("The cluster was stopped by an exception on the driver.")
 
     def feed(self, call: TrainCall, on_report: OnReport | None) -> None:
+        if last := self.coordinator.feeding.round:
+            self._unsettled.append((self.report, last, self._kept))
         self.call, self.on_report, self._earlier = call, on_report, []
         self.report, self._unlisted = TrainReport(), 0
         self.coordinator.feeding.begin(call)
@@ -124,6 +130,7 @@ class Attempts:
         coordinator, result = self.coordinator, self.report
         hub, resumed = coordinator.hub, coordinator.resumed_from
         with hub.changed:
+            self._settle_earlier_reports()
             passes = coordinator.feeding.summaries()
             first_round = coordinator.feeding.round is None or coordinator.feeding.round.number == 1
         if not self._restarted_after and first_round:
@@ -132,7 +139,7 @@ class Attempts:
         kept = self._earlier[: max((resumed or 0) - result._first_epoch + 1, 0)]
         if hub.cause and resumed is None and not any(each.steps for each in passes):
             kept = self._earlier
-        result.epochs = report.listed([*kept, *passes])
+        result.epochs, self._kept = report.listed([*kept, *passes]), kept
         result.restarts, result.resumed_from = len(self._restarted_after), resumed
         if (hub.ended or coordinator.all_returned()) and hub.cause is None and not result.finished:
             result.finished, result.results = True, self.results()
@@ -140,6 +147,12 @@ class Attempts:
         if unlisted > self._unlisted:
             self._unlisted = unlisted
             log.warning("%d more passes were cut short by the workers; the report leaves them out.", unlisted)
+
+    def _settle_earlier_reports(self) -> None:
+        feeding = self.coordinator.feeding
+        for earlier, round_, kept in self._unsettled:
+            earlier.epochs = report.listed([*kept, *feeding.summaries(round_)])
+        self._unsettled = [each for each in self._unsettled if each[1].number > feeding.schedule.retired]
 
     def _restart_or_raise(self, error: BaseException) -> None:
         options, failed = self._site.options, self.coordinator
@@ -172,6 +185,7 @@ class Attempts:
         options, failed = self._site.options, self.coordinator
         failed.close()
         self._restarted_after.append(error)
+        self._unsettled = []
         self._earlier = [epoch for epoch in self.report.epochs if epoch.complete]
         if options.before_restart:
             options.before_restart(error)

@@ -202,7 +202,7 @@ class TFCluster:
         if waiting := feeding.waiting_for_driver():
             # The others are given time to catch up, unless they are held up by the one that waits.
             settled = all(node.returned or node.role.rank in waiting for node in coordinator.hub.workers)
-            return settled or (watchdog.quiet(now) > _STRAGGLER_SECONDS and not feeding.waiting_for_spark())
+            return settled or min(watchdog.quiet(now), now - watchdog.last_for_spark) > _STRAGGLER_SECONDS
         idle = min(watchdog.quiet(now), now - watchdog.last_on_offer)
         if idle <= feed_timeout or feeding.on_offer():
             return False

@@ -65,12 +65,12 @@ class Feeding:
 
     # What the driver wants to know. Call with the lock held.
 
-    def live_passes(self) -> list[Pass]:
-        return [p for p in self.schedule.live.values() if p.round == self.round and p.trains]
+    def live_passes(self, round_: Round | None = None) -> list[Pass]:
+        return [p for p in self.schedule.live.values() if p.round == (round_ or self.round) and p.trains]
 
-    def summaries(self) -> list[EpochReport]:
-        ended = [p for p in self.schedule.history if p.round == self.round]
-        now, passes = time.monotonic(), sorted(ended + self.live_passes(), key=lambda p: p.id)
+    def summaries(self, round_: Round | None = None) -> list[EpochReport]:
+        ended = [p for p in self.schedule.history if p.round == (round_ or self.round)]
+        now, passes = time.monotonic(), sorted(ended + self.live_passes(round_), key=lambda p: p.id)
         ends = [0.0, *(min(each.ended or now, now) if each.used else 0.0 for each in passes)]
         return [
             report.summarize(p, self.schedule.workers, now, end) for p, end in zip(passes, ends, strict=False)
@@ -155,6 +155,8 @@ class Feeding:
     def waits_for_more(self, peer: Peer, rank: int, after: int | None) -> None:
         with self._hub.changed:
             self._waits_after[rank] = -1 if after is None else after
+            # Its last batches are in no heartbeat yet.
+            self._hub.workers[rank].last_progress = time.monotonic()
             self._hub.changed.notify_all()
 
     @remote

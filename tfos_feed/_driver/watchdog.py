@@ -25,7 +25,7 @@ class Watchdog:
         self._hub, self._feeding, self._leases = hub, feeding, leases
         self._excused = 0.0  # When the workers last had a reason to be idle.
         self._noticed = 0.0
-        self.last_on_offer = 0.0
+        self.last_on_offer = self.last_for_spark = 0.0
 
     def check(self, now: float) -> None:
         hub = self._hub
@@ -91,13 +91,14 @@ class Watchdog:
 
     def _check_feed(self, now: float) -> None:
         feeding, call, workers = self._feeding, self._feeding.call, self._hub.workers
+        if for_spark := feeding.waiting_for_spark():
+            self.last_for_spark = now
         if not (call and feeding.on_offer()):
             self._excused = now
             return
         self.last_on_offer = now
         quiet = self.quiet(now)
         saving = any(node.worker.saving for node in workers) and quiet < _SAVING_FACTOR * call.feed_timeout
-        for_spark = feeding.waiting_for_spark()
         if for_spark or saving:
             self._excused = now
         sights = self._sights(now, workers)
