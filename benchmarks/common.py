@@ -1,5 +1,6 @@
 """What the benchmarks share. They report ratios within one run, as rates differ from machine to machine."""
 
+import contextlib
 import os
 import statistics
 import sys
@@ -56,13 +57,14 @@ def batch_counter(read: str = "batches", **options: Any) -> Callable[[Any, Any],
 
 
 def processes(cluster: Any) -> dict[str, list[psutil.Process]]:
-    ours = [
-        each for each in psutil.Process().children(recursive=True) if each.status() != psutil.STATUS_ZOMBIE
-    ]
+    commands = {}
+    for each in psutil.Process().children(recursive=True):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            commands[each] = [each.name(), *each.cmdline()]
     return {
         "driver": [psutil.Process()],
-        "JVM": [each for each in ours if each.name() == "java"],
-        "feeder": [each for each in ours if "pyspark.daemon" in each.cmdline()],
+        "JVM": [each for each, command in commands.items() if command[0] == "java"],
+        "feeder": [each for each, command in commands.items() if "pyspark.daemon" in command],
         "supervisor": [psutil.Process(node["supervisor_pid"]) for node in cluster.cluster_info],
         "worker": [psutil.Process(node["pid"]) for node in cluster.cluster_info],
     }

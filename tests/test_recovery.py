@@ -1,3 +1,4 @@
+import contextlib
 import itertools
 import json
 import os
@@ -47,8 +48,10 @@ def assert_recovered(report, undisturbed):
 
 def lose_an_executor(sc, folder):
     def kill_own_executor():
-        java = (p for p in psutil.Process(driver).children(recursive=True) if "--executor-id" in p.cmdline())
-        next(p for p in java if p.cwd() == os.getcwd()).kill()
+        for process in psutil.Process(driver).children(recursive=True):
+            with contextlib.suppress(psutil.NoSuchProcess):  # Spark's Python workers come and go.
+                if "--executor-id" in process.cmdline() and process.cwd() == os.getcwd():
+                    process.kill()
         signal.pause()
 
     driver = os.getpid()
