@@ -1,5 +1,6 @@
 """The leak check. It goes by a mark in the environment, so it sees only what this test run has started."""
 
+import contextlib
 import glob
 import os
 import secrets
@@ -53,8 +54,14 @@ def ports():
 
 
 def shared_memory():
+    """What this process has of named memory, and what Spark's Python workers still have of a node's."""
     with open("/proc/self/maps") as maps:
-        return {line.split()[5] for line in maps if "/dev/shm/" in line and "(deleted)" not in line}
+        found = {line.split()[5] for line in maps if "/dev/shm/" in line and "(deleted)" not in line}
+    for process, _, command in _marked():
+        with contextlib.suppress(OSError), open(f"/proc/{process.pid}/maps") as maps:
+            if "pyspark.daemon" in command and "memfd:tfos_feed" in maps.read():
+                found.add(f"a node's memory in {process.pid}")
+    return found
 
 
 def files(scratch):

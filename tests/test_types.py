@@ -20,6 +20,7 @@ from tfos_feed._core.messages import Form
 from tfos_feed._core.steps import plan
 from tfos_feed._feeder import chunks
 from tfos_feed._wire import columns, from_rows
+from tfos_feed._wire.slots import Room
 from tfos_feed._worker import batching
 from tfos_feed._worker.request import Request
 from tfos_feed._worker.shaping import Shaper, in_slices
@@ -50,7 +51,7 @@ def same(a, b):
 def deliver(source, batch_size, **options):
     """Through a feeder's chunks and a worker's batcher, for one worker."""
     shaper = Shaper(Request(batch_size, **options))
-    stripes = [chunk.stripe(*dealing.stripe(chunk.rows, 0, 1, 0)) for chunk in source]
+    stripes = [chunk.stripe(*dealing.stripe(chunk.rows, 0, 1, 0), Room()) for chunk in source]
     blocks = (shaper.shape(payload.open()) for rows, payload in stripes if rows)
     totals = [sum(rows for rows, _ in stripes)]
     made = batching.batches(
@@ -138,7 +139,7 @@ def test_values_arrive_as_they_were_sent_in_stripes_of_binary(values, kind, work
     got = [[] for _ in range(workers)]
     for chunk in chunks.of_arrow(arrow, ["x"], Form(), workers, 50):
         for rank in range(workers):
-            rows, payload = chunk.stripe(*dealing.stripe(chunk.rows, rank, workers, 0))
+            rows, payload = chunk.stripe(*dealing.stripe(chunk.rows, rank, workers, 0), Room())
             got[rank] += payload.open()["x"].tolist() if rows else []
     assert got == [values[rank::workers] for rank in range(workers)]
     assert {type(value) for share in got for value in share} == {bytes}
@@ -301,7 +302,9 @@ def test_memory_is_bounded_when_nulls_are_filled_up_to_large_arrays():
         chunks.of_arrow(arrow, ["x"], request.form("train"), 1, 1 << 20),
     ):
         shaper = Shaper(request)
-        stripes = [chunk.stripe(slice(None), None)[1].open() for chunk in source if chunk.rows]
+        stripes = [
+            chunk.stripe(slice(0, chunk.rows), None, Room())[1].open() for chunk in source if chunk.rows
+        ]
         sizes = [shaper.shape(part)[0].nbytes for stripe in stripes for part in in_slices(stripe, 8)]
         assert sum(sizes) == len(values) * LARGE and max(sizes) < 2 << 20
 

@@ -17,6 +17,7 @@ from tfos_feed._driver.feeding import TrainCall
 from tfos_feed._driver.sources import FeedTask
 from tfos_feed._driver.storage import Storage
 from tfos_feed._feeder import chunks, training
+from tfos_feed._node.lender import Lender
 from tfos_feed._node.manager import NodeManager
 from tfos_feed._wire import from_rows, transport
 from tfos_feed._wire.rpc import Client, Server
@@ -54,14 +55,14 @@ def run(map_fun: Callable[[Any, Any], Any], tf_args: Any, rows: list[Any], num_e
         checkpoints = Checkpoints(storage, os.path.join(folder, "checkpoints"))
         coordinator = Coordinator(Site(None, options, b"", storage, checkpoints, patience=_FOR_EVER), 0)
         stack.callback(coordinator.abort, "map_fun has ended.")
-        manager = NodeManager(0, options.queues, options.queue_bytes, folder)
+        manager = NodeManager(0, options.queues, options.queue_bytes, folder, Lender())
         listener = transport.bind(_HOST, range(1), "")
         address = listener.getsockname()
         server = Server(coordinator.key, [listener], manager, manager.queues, manager.scoring)
         stack.callback(server.close)
         control = Client(coordinator.address, coordinator.key, None)
         control.call("offer", Offer(_HOST, "driver"), role)
-        control.call("register", role, address, 0, 0, os.getpid())
+        control.call("register", role, address, address, 0, 0, os.getpid())
         threading.Thread(target=_take_orders, args=(control, manager, server), daemon=True).start()
         coordinator.start_workers(lambda _: {})
         coordinator.feeding.begin(TrainCall(_ListSource(rows), None, "input", num_epochs, math.inf))

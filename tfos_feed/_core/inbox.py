@@ -24,6 +24,15 @@ class Stripe:
 
 
 @dataclass(frozen=True)
+class Answer:
+    """To a feeder."""
+
+    is_open: bool  # The run wants more rows.
+    exact: bool = True
+    slot: tuple[int, int] | None = None  # Shared memory for its next stripe.
+
+
+@dataclass(frozen=True)
 class Item:
     """A stripe in the queue. Its first `skip` rows came with an earlier attempt."""
 

@@ -52,6 +52,7 @@ class Route:
     key: bytes = field(repr=False)
     coordinator: Address
     nodes: tuple[Address, ...]  # By rank.
+    local: tuple[Address, ...]  # Their Unix sockets, which only a feeder on the same host finds.
     chunk_bytes: int
     patience: float  # Seconds of silence after which a peer counts as gone.
 
@@ -124,6 +125,7 @@ class NodeSettings:
     patience: float
     queues: tuple[str, ...]
     queue_bytes: int
+    stripe_bytes: int
     loopback: bool  # All of the cluster is on the driver's host.
     shares_console: bool  # The executor's log is the driver's stderr.
     hold_port: bool

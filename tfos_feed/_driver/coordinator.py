@@ -100,9 +100,9 @@ class Coordinator:
     def start_workers(self, environment: Callable[[Role], dict[str, str]]) -> None:
         hub = self.hub
         with hub.changed:
-            addresses = tuple(node.address for node in hub.workers)
+            addresses, local = zip(*((node.address, node.local) for node in hub.workers), strict=True)
             self.feeding.route = Route(
-                self.key, self.address, addresses, hub.options.chunk_bytes, hub.patience
+                self.key, self.address, addresses, local, hub.options.chunk_bytes, hub.patience
             )
             for node in self.nodes():
                 hub.tell(node, "start", environment(node.role))

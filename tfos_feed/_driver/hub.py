@@ -21,6 +21,7 @@ class Node:
     role: Role
     offer: Offer
     address: Address
+    local: Address
     tf_port: int
     tb_port: int
     supervisor_pid: int

@@ -69,6 +69,7 @@ class Launcher:
             patience=coordinator.site.patience,
             queues=options.queues,
             queue_bytes=options.queue_bytes,
+            stripe_bytes=options.chunk_bytes // options.workers,
             loopback=spark.is_on_one_host(self._sc),
             shares_console=spark.has_one_jvm(self._sc),
             hold_port=not options.release_port,

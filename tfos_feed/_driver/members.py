@@ -44,13 +44,14 @@ class Members:
 
     @remote
     def register(
-        self, peer: Peer, role: Role, address: Address, tf_port: int, tb_port: int, pid: int
+        self, peer: Peer, role: Role, address: Address, local: Address, tf_port: int, tb_port: int, pid: int
     ) -> None:
         hub = self._hub
         with hub.changed:
             if role not in self.placed or role.name in hub.nodes or hub.ending:
                 raise OSError("the cluster no longer wants this node")
-            peer.state = hub.nodes[role.name] = Node(role, self.placed[role], address, tf_port, tb_port, pid)
+            node = Node(role, self.placed[role], address, local, tf_port, tb_port, pid)
+            peer.state = hub.nodes[role.name] = node
             peer.on_close.callback(self._gone, peer.state)
             hub.changed.notify_all()
 

@@ -19,6 +19,7 @@ from tfos_feed._core.options import MAX_ROW_BYTES
 from tfos_feed._wire import columns, compact, from_rows
 from tfos_feed._wire.frames import Payload
 from tfos_feed._wire.sizes import Scale
+from tfos_feed._wire.slots import Room
 from tfos_feed.errors import DataError
 
 _FIRST_BYTES = 64 << 10  # Small at first, so that the first batch comes soon.
@@ -29,19 +30,25 @@ _PIECE_ROWS = 512  # For each worker.
 @dataclass(frozen=True)
 class Chunk:
     rows: int
-    content: Any  # A list of rows, or a nest of columns.
+    content: list[Any]  # Rows; or with `sizes`, pieces: nests of columns, all of one kind.
     last: bool
+    sizes: Sequence[int] = ()  # Each piece's rows: but for the last, a multiple of W.
 
-    def stripe(self, even: slice, extra: int | None) -> tuple[int, Payload | None]:
+    def stripe(self, even: slice, extra: int | None, room: Room) -> tuple[int, Payload | None]:
         rows = len(range(self.rows)[even]) + (extra is not None)
         if not rows:
             return 0, None
-        if isinstance(self.content, list):
+        if not self.sizes:
             return rows, pack(self.content[even] + ([] if extra is None else [self.content[extra]]))
-        index = even if extra is None else np.append(np.arange(self.rows)[even], extra)
-        return rows, Payload.of(
-            nest.transform(lambda _, column: compact.rows_of(column, index), self.content)
-        )
+        before = self.rows - self.sizes[-1]
+        places = [slice(even.start, None, even.step)] * (len(self.sizes) - 1)
+        places.append(slice(even.start, even.stop - before, even.step))
+        pieces = [[column for _, column in nest.leaves(piece)] for piece in self.content]
+        if extra is not None:
+            pieces.append(pieces[-1])
+            places.append(slice(extra - before, extra - before + 1))
+        made = (compact.rows_of(list(zip(c, places, strict=True)), room) for c in zip(*pieces, strict=True))
+        return rows, Payload.of(nest.transform(lambda *_: next(made), self.content[0]))
 
 
 def pack(rows: list[Any]) -> Payload:
@@ -111,27 +118,21 @@ def _converted(pieces: Iterable[tuple[list[Any], bool, bool]], form: Form) -> It
     A piece whose columns are of another kind starts a chunk of its own, for the worker to reconcile.
     """
     held: list[Any] = []
-    count, kinds = 0, None
+    sizes: list[int] = []
+    kinds = None
     for piece, ends_chunk, last in pieces:
         if piece:
             content = from_rows.convert(piece, form)
             before, kinds = kinds, [(path, columns.kind_of(column)) for path, column in nest.leaves(content)]
             if held and kinds != before:
-                yield Chunk(count, _joined(held), last=False)
-                held, count = [], 0
+                yield Chunk(sum(sizes), held, False, sizes)
+                held, sizes = [], []
             held.append(content)
-            count += len(piece)
+            sizes.append(len(piece))
             piece.clear()  # Freeing them is cheaper now, too.
         if ends_chunk:
-            yield Chunk(count, _joined(held) if held else [], last)
-            held, count = [], 0
-
-
-def _joined(nests: list[Any]) -> Any:
-    if len(nests) == 1:
-        return nests[0]
-    parts = zip(*([column for _, column in nest.leaves(each)] for each in nests), strict=True)
-    return nest.transform(lambda *_: np.concatenate(next(parts)), nests[0])
+            yield Chunk(sum(sizes), held, last, sizes)
+            held, sizes = [], []
 
 
 def of_arrow(
@@ -149,7 +150,7 @@ def of_arrow(
             else from_arrow.convert(array, (name,), form.nulls)
             for name, array in zip(names, arrays, strict=True)
         }
-        return Chunk(len(table), content, last)
+        return Chunk(len(table), [content], last, [len(table)])
 
     targets = _targets(chunk_bytes)
     target, table, sizes = next(targets), None, np.empty(0, np.int64)

@@ -1,16 +1,18 @@
 """The feed task: deals one partition to all nodes."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import Any
 
 from tfos_feed._core import dealing
 from tfos_feed._core.failures import Failure
 from tfos_feed._core.inbox import Stripe
-from tfos_feed._core.messages import RUN_PROPERTY, Form, Name, Route
+from tfos_feed._core.messages import RUN_PROPERTY, Address, Form, Name, Route
 from tfos_feed._feeder import chunks
 from tfos_feed._feeder.chunks import Chunk
+from tfos_feed._wire import slots, transport
 from tfos_feed._wire.rpc import Client
+from tfos_feed._wire.slots import Room, Slot
 from tfos_feed.errors import DataError
 
 
@@ -36,10 +38,11 @@ def _task() -> tuple[int, int]:
 def deal(route: Route, run: int, partition: int, source: Iterable[Chunk]) -> None:
     """Returns when the nodes have accepted every row, or want no more."""
     with ExitStack() as stack:
-        coordinator, *nodes = (
-            stack.enter_context(Client(address, route.key, route.patience))
-            for address in (route.coordinator, *route.nodes)
-        )
+        coordinator = stack.enter_context(Client(route.coordinator, route.key, route.patience))
+        nodes = [
+            stack.enter_context(_connect(route, local, address))
+            for local, address in zip(route.local, route.nodes, strict=True)
+        ]
         try:
             _Dealer(coordinator, nodes, run, partition).deal(source)
         except DataError as error:
@@ -49,10 +52,21 @@ def deal(route: Route, run: int, partition: int, source: Iterable[Chunk]) -> Non
             raise
 
 
+def _connect(route: Route, local: Address, address: Address) -> Client:
+    if local != address:
+        with suppress(transport.LinkError):  # The node is on another host.
+            client = Client(local, route.key, route.patience)
+            client.channel.name = transport.show(address)
+            return client
+    return Client(address, route.key, route.patience)
+
+
 class _Dealer:
     def __init__(self, coordinator: Client, nodes: list[Client], run: int, partition: int) -> None:
         self._coordinator, self._nodes, self._run, self._partition = coordinator, nodes, run, partition
         self._sent = [(0, 0)] * len(nodes)  # By rank: the rows so far, and their checksum.
+        self._slots: list[Slot | None] = [None] * len(nodes)
+        self._memory: dict[int, memoryview | None] = {}
         self._exact = True
 
     def deal(self, source: Iterable[Chunk]) -> None:
@@ -62,16 +76,13 @@ class _Dealer:
         rows, unanswered = 0, False
         for chunk in source:
             rows += chunk.rows
-            stripes = None if chunk.last else self._stripes(chunk, 0)
             if unanswered and not self._all_open():
                 return
-            if stripes is None:
-                # Only now, with room everywhere: a tail that is dealt must be delivered without a wait.
-                cursor = self._coordinator.call("tail", self._run, self._partition, rows)
-                if cursor is None:
-                    return
-                stripes = self._stripes(chunk, cursor)
-            for node, stripe in zip(self._nodes, stripes, strict=True):
+            # Only now, with room everywhere: a tail that is dealt must be delivered without a wait.
+            cursor = self._coordinator.call("tail", self._run, self._partition, rows) if chunk.last else 0
+            if cursor is None:
+                return
+            for node, stripe in zip(self._nodes, self._stripes(chunk, cursor), strict=True):
                 node.ask("put", self._run, stripe)
             unanswered = True
         if self._all_open():
@@ -81,13 +92,21 @@ class _Dealer:
     def _stripes(self, chunk: Chunk, cursor: int) -> list[Stripe]:
         stripes = []
         for rank, (start, checksum) in enumerate(self._sent):
-            rows, payload = chunk.stripe(*dealing.stripe(chunk.rows, rank, len(self._nodes), cursor))
+            room = self._room(rank)
+            rows, payload = chunk.stripe(*dealing.stripe(chunk.rows, rank, len(self._nodes), cursor), room)
             checksum = payload.checksum(checksum) if payload else checksum
-            stripes.append(
-                Stripe(self._partition, start, rows, checksum, payload.nbytes if payload else 0, payload)
-            )
+            nbytes, sent = (payload.nbytes, room.refer(payload)) if payload else (0, None)
+            stripes.append(Stripe(self._partition, start, rows, checksum, nbytes, sent))
             self._sent[rank] = start + rows, checksum
         return stripes
+
+    def _room(self, rank: int) -> Room:
+        slot = self._slots[rank]
+        if slot and rank not in self._memory:
+            self._memory[rank] = None
+            with suppress(MemoryError):
+                self._memory[rank] = slots.attach(self._nodes[rank], writable=True)
+        return Room(self._memory[rank], slot) if slot and self._memory[rank] else Room()
 
     def _ask_all(self, name: str) -> None:
         for node in self._nodes:
@@ -96,7 +115,8 @@ class _Dealer:
     def _all_open(self) -> bool:
         """Waits for every node's answer, which comes when it has room."""
         answers = [node.answer() for node in self._nodes]
-        if self._exact and not all(exact for _, exact in answers):
+        self._slots = [answer.slot for answer in answers]
+        if self._exact and not all(answer.exact for answer in answers):
             self._exact = False
             self._coordinator.call("inexact", self._run)
-        return all(is_open for is_open, _ in answers)
+        return all(answer.is_open for answer in answers)

@@ -13,8 +13,9 @@ import threading
 from collections.abc import Iterable
 from typing import Any
 
-from tfos_feed._core.inbox import Inbox, Item, Stripe
+from tfos_feed._core.inbox import Answer, Inbox, Item, Stripe
 from tfos_feed._core.messages import NodeStatus, Round
+from tfos_feed._node.lender import Lender
 from tfos_feed._node.scoring import ScoringDesk
 from tfos_feed._wire import frames, spool
 from tfos_feed._wire.queues import QueueService
@@ -25,8 +26,10 @@ _TAKE_BYTES = 1 << 20
 
 
 class NodeManager:
-    def __init__(self, rank: int | None, queues: Iterable[str], queue_bytes: int, folder: str) -> None:
-        self._rank, self._limit, self._folder = rank, queue_bytes, folder
+    def __init__(
+        self, rank: int | None, queues: Iterable[str], queue_bytes: int, folder: str, lender: Lender
+    ) -> None:
+        self._rank, self._limit, self._folder, self._lender = rank, queue_bytes, folder, lender
         self._changed = threading.Condition()
         self.queues = QueueService(queues, self._changed)
         self.scoring = ScoringDesk(self._changed, self._check)
@@ -45,38 +48,38 @@ class NodeManager:
             held, self._was_held = max([self._was_held, *self._held]), 0
             return NodeStatus(sum(inbox.rows for inbox in self._inboxes.values()), self._bytes(), held)
 
-    # For feeders. Each answer says whether the run is open, and whether its pass is still exact.
+    # For feeders.
 
     @remote
-    def begin(self, peer: Peer, run: int) -> tuple[bool, bool]:
+    def begin(self, peer: Peer, run: int) -> Answer:
         with self._changed:
             peer.wait(self._changed, lambda: self._last_run >= run or self._error)
             inbox = self._inbox_of(run)
             if inbox:
                 peer.state = 0
                 peer.on_close.callback(self._feeder_gone, peer, inbox)
-            return inbox is not None, True
+            return Answer(inbox is not None)
 
     @remote
-    def put(self, peer: Peer, run: int, stripe: Stripe) -> tuple[bool, bool]:
+    def put(self, peer: Peer, run: int, stripe: Stripe) -> Answer:
         with self._changed:
             inbox = self._inbox_of(run)
             if inbox is None:
-                return False, True
-            peer.state = stripe.rows
-            item = inbox.accept(stripe)
-            if item:
-                spooled = self._running in self._spooled
+                return Answer(is_open=False)
+            peer.state, spooled = stripe.rows, self._running in self._spooled
+            self._lender.filled(peer, stripe.payload)
+            if item := inbox.accept(stripe):
                 inbox.put(self._spool(item) if spooled else item)
                 self._changed.notify_all()
                 if not spooled and inbox.holds_back(self._bytes(), self._limit):
                     self._wait_for_room(peer, run, inbox)
-            return self._inbox_of(run) is not None, inbox.exact
+            slot = None if spooled else self._lender.lend(peer, stripe.nbytes)
+            return Answer(self._inbox_of(run) is not None, inbox.exact, slot)
 
     @remote
-    def end(self, peer: Peer, run: int) -> tuple[bool, bool]:
+    def end(self, peer: Peer, run: int) -> Answer:
         peer.state = None
-        return True, True
+        return Answer(is_open=True)
 
     def _wait_for_room(self, peer: Peer, run: int, inbox: Inbox) -> None:
         self._held.append(run)
@@ -130,6 +133,7 @@ class NodeManager:
             stripes, nbytes = [], 0
             while inbox.items and nbytes < min(_TAKE_BYTES, self._limit):
                 item = inbox.take()
+                self._lender.handed_over(item.payload)
                 stripes.append((item.skip, item.payload))
                 nbytes += item.nbytes
             self._changed.notify_all()

@@ -16,6 +16,7 @@ from tfos_feed._core.failures import Failure
 from tfos_feed._core.messages import BEAT, Address
 from tfos_feed._core.options import port_range
 from tfos_feed._node.launch import CONNECT_SECONDS, Setup
+from tfos_feed._node.lender import Lender
 from tfos_feed._node.manager import NodeManager
 from tfos_feed._node.output import Output
 from tfos_feed._node.process import WorkerProcess
@@ -31,8 +32,9 @@ class Supervisor:
         self._settings, self._name = setup.settings, setup.role.name
         self._events = Pool(self._settings.coordinator, self._settings.key, self._settings.patience)
         self._executor = psutil.Process(setup.executor_pid) if setup.executor_pid else None
+        self._lender = Lender(self._settings.stripe_bytes, self._settings.queue_bytes)
         self._manager = NodeManager(
-            setup.role.rank, self._settings.queues, self._settings.queue_bytes, folder
+            setup.role.rank, self._settings.queues, self._settings.queue_bytes, folder, self._lender
         )
         self._output = Output(self._name, self._settings.shares_console)
         self._worker = WorkerProcess(setup, folder, self._output)
@@ -67,14 +69,15 @@ class Supervisor:
             listeners.append(socket.socket(socket.AF_UNIX))
             listeners[1].bind(self._local)
             listeners[1].listen(socket.SOMAXCONN)
-        Server(self._settings.key, listeners, self._manager, self._manager.queues, self._manager.scoring)
+        services = self._manager, self._manager.queues, self._manager.scoring, self._lender
+        Server(self._settings.key, listeners, *services)
         self._tf_socket = self._bind(host, "TENSORFLOW_PORT")
         if self._settings.tensorboard and self._setup.role.rank == 0:
             log_dir = self._settings.log_dir or os.path.join(self._folder, "tensorboard")
             self._board = TensorBoard(self._bind(host, "TENSORBOARD_PORT"), log_dir, self._folder)
         self._worker.stage_broadcasts()
         ports = self._tf_socket.getsockname()[1], self._board.port if self._board else 0
-        self._control.call("register", self._setup.role, address, *ports, os.getpid())
+        self._control.call("register", self._setup.role, address, self._local, *ports, os.getpid())
 
     def _bind(self, host: str, setting: str) -> socket.socket:
         text = os.environ.get(setting) or self._settings.ports.get(setting)

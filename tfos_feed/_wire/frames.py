@@ -7,7 +7,7 @@ from typing import Any
 
 _HEADER = struct.Struct("!QQ")  # The bytes that follow, and the number of parts in them.
 _ALIGN = 16
-_LARGE = 16 << 10
+LARGE = 16 << 10  # A smaller buffer is copied into the pickle.
 
 Buffer = bytes | bytearray | memoryview
 
@@ -17,9 +17,9 @@ def _pickle(value: Any, dumps: Callable[..., bytes] = pickle.dumps) -> list[Buff
 
     def stays_in_band(buffer: pickle.PickleBuffer) -> bool:
         raw = buffer.raw()
-        if raw.nbytes >= _LARGE:
+        if raw.nbytes >= LARGE:
             large.append(raw)
-        return raw.nbytes < _LARGE
+        return raw.nbytes < LARGE
 
     return [dumps(value, 5, buffer_callback=stays_in_band), *large]
 
@@ -30,7 +30,7 @@ def write(send: Callable[[Buffer], object], message: Any) -> None:
     total = sum(len(part) + -len(part) % _ALIGN for part in [table, *parts])
     pending = bytearray(_HEADER.pack(total, len(parts)))
     for part in [table, *parts]:
-        if len(part) < 4 * _LARGE:
+        if len(part) < 4 * LARGE:
             pending += part
         else:
             if pending:
@@ -66,7 +66,7 @@ class Payload:
     """Rows on their way through a supervisor, which neither unpickles nor copies them."""
 
     def __init__(self, *parts: Buffer) -> None:
-        self._parts = parts
+        self.parts = parts
         self.nbytes = sum(map(len, parts))
 
     @classmethod
@@ -80,15 +80,15 @@ class Payload:
             return cls(*_pickle(value, cloudpickle.dumps))
 
     def open(self) -> Any:
-        return pickle.loads(self._parts[0], buffers=self._parts[1:])
+        return pickle.loads(self.parts[0], buffers=self.parts[1:])
 
     def checksum(self, running: int) -> int:
         import google_crc32c
         import numpy as np
 
-        for part in self._parts:
+        for part in self.parts:
             running = google_crc32c.extend(running, np.frombuffer(part, np.uint8))
         return running
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Payload, tuple(map(pickle.PickleBuffer, self._parts))
+        return Payload, tuple(map(pickle.PickleBuffer, self.parts))

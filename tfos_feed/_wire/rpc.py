@@ -28,6 +28,8 @@ class Peer:
         self._channel = channel
         self.on_close = contextlib.ExitStack()
         self.state: Any = None
+        self.is_local = channel.socket.family == socket.AF_UNIX
+        self.send_descriptor = channel.send_descriptor
 
     def wait(self, condition: threading.Condition, ready: Callable[[], object]) -> None:
         """Waits with the condition held, for as long as the caller is there. It hears that we are, too."""

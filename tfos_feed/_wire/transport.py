@@ -38,6 +38,7 @@ class Channel:
             try:
                 if isinstance(address, str):
                     sock = on_failure.enter_context(socket.socket(socket.AF_UNIX))
+                    sock.settimeout(patience)
                     sock.connect(address)
                 else:
                     sock = on_failure.enter_context(socket.create_connection(address, patience or 60))
@@ -91,6 +92,19 @@ class Channel:
         if not got:
             raise LinkError(f"{self.name} has closed the connection")
         return got
+
+    def send_descriptor(self, descriptor: int) -> None:
+        try:
+            socket.send_fds(self.socket, [b"."], [descriptor])
+        except OSError as error:
+            raise LinkError(f"lost the connection to {self.name}: {error}") from None
+
+    def receive_descriptor(self) -> int:
+        try:
+            [descriptor] = socket.recv_fds(self.socket, 1, 1)[1]
+        except (OSError, ValueError) as error:
+            raise LinkError(f"{self.name} has sent no file descriptor: {error}") from None
+        return descriptor
 
     def has_input(self) -> bool:
         return self._is(select.POLLIN)

@@ -10,10 +10,12 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Iterator
+from functools import cached_property
 from types import FrameType
 from typing import Any
 
 from tfos_feed._core.messages import BEAT, Briefing, Tally, WorkerSetup, WorkerStatus
+from tfos_feed._wire import slots
 from tfos_feed._wire.frames import Payload
 from tfos_feed._wire.rpc import Pool
 from tfos_feed._wire.transport import LinkError
@@ -45,6 +47,11 @@ class Link:
         self._stuck: tuple[FrameType, int, float] | None = None
         self._closed = threading.Event()
         threading.Thread(target=self._tell_status, name="tfos_feed status", daemon=True).start()
+
+    @cached_property
+    def shared_memory(self) -> memoryview:
+        with self.node.connect() as client:
+            return slots.attach(client, writable=False)
 
     def tick(self) -> None:
         self.progress += 1

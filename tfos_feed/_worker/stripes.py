@@ -10,6 +10,7 @@ from tfos_feed._core import nest
 from tfos_feed._core.messages import Form
 from tfos_feed._wire import spool
 from tfos_feed._wire.frames import Payload
+from tfos_feed._wire.slots import Placed
 from tfos_feed._worker.link import Link
 
 
@@ -17,8 +18,12 @@ class Interrupted(Exception):
     """The worker is no longer in the pass."""
 
 
-def _open(skip: int, payload: Payload) -> Any:
-    stripe = payload.open()
+def _open(link: Link, skip: int, payload: Payload | Placed) -> Any:
+    if isinstance(payload, Placed):
+        stripe = payload.open(link.shared_memory)
+        link.node.call("give_back", payload.slot)
+    else:
+        stripe = payload.open()
     if not skip:
         return stripe
     return (
@@ -45,7 +50,7 @@ class Share:
         if self.spool:
             for skip, payload in spool.read(self.spool):
                 self._link.tick()
-                yield _open(skip, payload)
+                yield _open(self._link, skip, payload)
             return
         index = 0
         while True:
@@ -74,7 +79,7 @@ class Share:
             raise Interrupted
         taken, self.totals = answer
         for skip, payload in taken:
-            self._kept.append(stripe := _open(skip, payload))
+            self._kept.append(stripe := _open(link, skip, payload))
             self._received += len(stripe if isinstance(stripe, list) else next(nest.leaves(stripe))[1])
         link.tick()
         return True

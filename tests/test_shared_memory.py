@@ -1,0 +1,154 @@
+"""Stripes that pass through a node's shared memory: the same values, and every slot comes back."""
+
+import contextlib
+import os
+import secrets
+import socket
+
+import numpy as np
+import pyarrow as pa
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from leaks import wait_until
+from programs import first_time
+
+from tfos_feed import TFCluster
+from tfos_feed._core import dealing, nest
+from tfos_feed._core.inbox import Stripe
+from tfos_feed._core.messages import Form
+from tfos_feed._feeder import chunks
+from tfos_feed._node.lender import Lender
+from tfos_feed._node.manager import NodeManager
+from tfos_feed._wire import slots, transport
+from tfos_feed._wire.frames import Payload
+from tfos_feed._wire.rpc import Client, Server
+from tfos_feed._wire.slots import Placed, Room
+
+MIB = 1 << 20
+
+
+def equal(a, b):
+    return a == b if isinstance(b, bytes) else np.array_equal(a, b)
+
+
+def chunks_and_rows(seed, count, workers, arrow):
+    rng = np.random.default_rng(seed)
+    table = {
+        "floats": list(rng.random((count, 40), np.float32)),
+        "pixels": list(rng.integers(256, size=(count, 200))),
+        "flags": list(rng.random((count, 200)) < 0.5),
+        "even": [rng.bytes(299) + b"\0" for _ in range(count)],
+        "uneven": [rng.bytes(rng.integers(600)) for _ in range(count)],
+        "ragged": [rng.random(2500 * (n % 97 == 0)) for n in range(count)],
+        "id": list(range(count)),
+    }
+    if arrow:
+        batches = pa.table(table).to_batches(max_chunksize=300)
+        return chunks.of_arrow(batches, list(table), Form(), workers, 2 * MIB), table
+    rows = (dict(zip(table, row, strict=True)) for row in zip(*table.values(), strict=True))
+    return chunks.of_rows(rows, Form(), workers, 2 * MIB), table
+
+
+@pytest.mark.parametrize("arrow", [False, True])
+@pytest.mark.parametrize(
+    ("workers", "count", "slot_bytes"), [(1, 700, MIB), (2, 1501, MIB), (3, 1502, 70_000)]
+)
+def test_values_arrive_as_they_were_sent_through_a_slot(arrow, workers, count, slot_bytes):
+    source, table = chunks_and_rows(count, count, workers, arrow)
+    memory, opened, placed = memoryview(bytearray(64 + slot_bytes)), [], 0
+    for chunk in source:
+        for rank in range(workers):
+            room, share = Room(memory, (64, len(memory))), dealing.stripe(chunk.rows, rank, workers, 1)
+            rows, payload = chunk.stripe(*share, room)
+            if rows:
+                # A retry may get no slot, or run on another host.
+                assert payload.checksum(0) == chunk.stripe(*share, Room())[1].checksum(0)
+                sent = room.refer(payload)
+                placed += isinstance(sent, Placed)
+                sent = Payload(*map(bytearray, Payload.of(sent).parts)).open()
+                opened.append(sent.open(memory.toreadonly()) if isinstance(sent, Placed) else sent.open())
+                memory[:] = bytes(len(memory))
+    ids = np.concatenate([stripe["id"] for stripe in opened])
+    assert placed >= workers and sorted(ids) == table["id"]
+    assert all(column.flags.writeable for stripe in opened for _, column in nest.leaves(stripe))
+    for name, sent in table.items():
+        got = [row for stripe in opened for row in stripe[name]]
+        assert all(equal(row, sent[n]) for n, row in zip(ids, got, strict=True))
+
+
+@given(st.integers(1, 4), st.integers(0, 3), st.integers(1, 6000))
+def test_every_row_once_from_a_chunk_of_several_pieces(workers, cursor, count):
+    shares = [[] for _ in range(workers)]
+    for chunk in chunks.of_rows(([n] * 8 for n in range(count)), Form(), workers, MIB):
+        for rank, share in enumerate(shares):
+            rows, payload = chunk.stripe(*dealing.stripe(chunk.rows, rank, workers, cursor), Room())
+            share += payload.open()[:, 0].tolist() if rows else []
+    for rank, share in enumerate(shares):
+        even, extra = dealing.stripe(count, rank, workers, cursor)
+        assert share == [*range(count)[even], *([] if extra is None else [extra])]
+
+
+class Node:
+    """A node with one slot, and a pass that is running."""
+
+    def __init__(self, stack, folder):
+        self._stack, self._local, lender = stack, f"\0test-{secrets.token_hex(8)}", Lender(MIB, 2 * MIB)
+        listeners = socket.socket(socket.AF_UNIX), transport.bind("127.0.0.1", range(1), "")
+        listeners[0].bind(self._local)
+        listeners[0].listen()
+        self.tcp, self.manager = listeners[1].getsockname(), NodeManager(0, [], 99 * MIB, folder, lender)
+        stack.callback(Server(b"key", listeners, self.manager, lender).close)
+        self.manager.on_open(1, 0, False)
+        self.manager.on_start_run(1, 1, False)
+
+    def connect(self, address=None):
+        return self._stack.enter_context(Client(address or self._local, b"key", 10))
+
+    def put(self, feeder, partition, slot=None):
+        room = Room(slots.attach(feeder, writable=True), slot) if slot else Room()
+        payload = room.refer(Payload.of(room.join([np.full(100_000, partition, np.uint8)])))
+        return feeder.call("put", 1, Stripe(partition, 0, 100_000, 0, 100_000, payload)).slot
+
+
+def test_a_slot_has_one_user_at_a_time_and_always_comes_back(tmp_path):
+    with contextlib.ExitStack() as stack:
+        node = Node(stack, str(tmp_path))
+        first, second, worker = node.connect(), node.connect(), node.connect()
+        assert node.put(node.connect(node.tcp), 0) is None
+        slot = node.put(first, 0)
+        assert slot and node.put(second, 0) is None
+
+        assert node.put(first, 1, slot) is None
+        [_, (_, placed)], _ = worker.call("take", 1)
+        assert node.put(second, 0) is None
+        assert (placed.open(slots.attach(worker, writable=False)) == 1).all()
+        worker.call("give_back", placed.slot)
+        assert node.put(second, 0) == slot
+
+        node.put(second, 1, slot)  # A retry, which is dropped.
+        assert node.put(second, 0) == slot
+        node.put(second, 2, slot)
+        node.manager.on_leave(1)
+        assert node.put(second, 0) == slot
+        second.channel.close()
+        assert wait_until(lambda: node.put(first, 0), 10) == slot
+
+
+def test_every_row_once_through_shared_memory_when_a_feeder_dies(sc, tmp_path):
+    def row(n):
+        if n == 5000 and first_time(f"{tmp_path}/died"):
+            os._exit(1)
+        return n, np.full(1000, n, np.int32)
+
+    def main(args, ctx):
+        held = list(ctx.get_data_feed().batches(100))  # Long after their slots were used again.
+        assert all((values == ids[:, None]).all() for ids, values in held)
+        with open("/proc/self/maps") as maps:
+            return [n for ids, _ in held for n in ids.tolist()], "memfd:tfos_feed" in maps.read()
+
+    cluster = TFCluster.run(sc, main, None, 2, queue_bytes=MIB)
+    report = cluster.train(sc.range(12_001, numSlices=3).map(row), 1)
+    (one, two), shared = zip(*report.results, strict=True)
+    assert sorted(one + two) == list(range(12_001)) and report.epochs[0].exact and all(shared)
+    assert (tmp_path / "died").exists()

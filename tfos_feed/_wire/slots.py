@@ -1,0 +1,97 @@
+"""Stripes in the memory that a node shares with its worker, and with the feeders on its host.
+
+Only a stripe's large columns of numbers or binary lie in the slot. The rest of it goes through the sockets.
+"""
+
+import errno
+import math
+import mmap
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from tfos_feed._core import nest
+from tfos_feed._wire.frames import LARGE, Payload
+from tfos_feed._wire.rpc import Client
+
+if TYPE_CHECKING:
+    import numpy as np
+
+_ALIGN = 64
+
+Slot = tuple[int, int]  # Where it starts and ends in the node's memory.
+
+
+def attach(node: Client, writable: bool) -> memoryview:
+    """The node's memory. It is unmapped when the last view of it is dropped."""
+    node.ask("shared_memory")
+    descriptor = node.channel.receive_descriptor()
+    try:
+        node.answer()
+        return memoryview(
+            mmap.mmap(descriptor, 0, access=mmap.ACCESS_WRITE if writable else mmap.ACCESS_READ)
+        )
+    except OSError as error:
+        if error.errno == errno.ENOMEM:
+            raise MemoryError("There is no address space left for the node's shared memory.") from None
+        raise
+    finally:
+        os.close(descriptor)
+
+
+@dataclass(frozen=True, eq=False)
+class Placed:
+    """A payload, some of whose parts lie in a slot."""
+
+    slot: Slot
+    places: dict[int, slice]  # By the number of the part.
+    rest: Payload
+
+    def open(self, memory: memoryview) -> Any:
+        """Columns that own their values, from memory that is not writable."""
+        parts = (memory[self.places[n]] if n in self.places else p for n, p in enumerate(self.rest.parts))
+        return nest.transform(
+            lambda _, column: column if column.flags.writeable else column.copy(), Payload(*parts).open()
+        )
+
+
+class Room:
+    """Where a feeder builds one stripe: in a slot as far as it has one, and else in its own memory."""
+
+    def __init__(self, memory: memoryview | None = None, slot: Slot = (0, 0)) -> None:
+        self._memory, self._slot, self._next = memory, slot, slot[0]
+        self._places: dict[int, slice] = {}  # By address.
+
+    def takes(self, nbytes: int) -> bool:
+        return LARGE <= nbytes <= self._slot[1] - self._next
+
+    def join(self, parts: Sequence["np.ndarray"], dtype: Any = None) -> "np.ndarray":
+        import numpy as np
+
+        dtype = np.dtype(parts[0].dtype if dtype is None else dtype)
+        shape = sum(map(len, parts)), *parts[0].shape[1:]
+        nbytes = math.prod(shape) * dtype.itemsize
+        if self._memory is not None and dtype.kind in "biufc" and self.takes(nbytes):
+            place = slice(self._next, self._next + nbytes)
+            out = np.frombuffer(self._memory[place], dtype).reshape(shape)
+            self._places[_address(out)] = place
+            self._next += nbytes + -nbytes % _ALIGN
+        else:
+            out = np.empty(shape, dtype)
+        return np.concatenate(parts, out=out, casting="unsafe")
+
+    def refer(self, payload: Payload) -> Payload | Placed:
+        """What to send for a payload whose columns were joined here."""
+        found = (self._places.get(_address(part)) for part in payload.parts) if self._places else ()
+        places = {number: place for number, place in enumerate(found) if place}
+        if not places:
+            return payload
+        rest = (b"" if number in places else part for number, part in enumerate(payload.parts))
+        return Placed(self._slot, places, Payload(*rest))
+
+
+def _address(buffer: Any) -> int:
+    import numpy as np
+
+    return int(np.frombuffer(buffer, np.uint8).__array_interface__["data"][0])
