@@ -60,8 +60,8 @@ class Standalone:
         self._stack.callback(self._stop, daemon)
 
     def _stop(self, daemon):
-        with contextlib.suppress(psutil.Error):
-            for process in psutil.Process(daemon.pid).children(recursive=True):
+        for process in psutil.Process(daemon.pid).children(recursive=True):
+            with contextlib.suppress(psutil.NoSuchProcess):
                 process.kill()
         os.killpg(daemon.pid, signal.SIGKILL)
         daemon.wait()
