@@ -153,20 +153,22 @@ def of_arrow(
         return Chunk(len(table), [content], last, [len(table)])
 
     targets = _targets(chunk_bytes)
-    target, table, sizes = next(targets), None, np.empty(0, np.int64)
+    target, nbytes = next(targets), 0
+    held: list[Any] = []
+    weights: list[np.ndarray] = []
     for batch in filter(len, batches):
-        more = np.broadcast_to(sum(map(from_arrow.row_bytes, batch.columns)), len(batch))
-        _check_size(int(more.max()))
-        sizes = np.concatenate([sizes, more])
-        table = pa.Table.from_batches([*([] if table is None else table.to_batches()), batch])
-        while True:
-            rows = int(np.searchsorted(np.cumsum(sizes), target)) + 1
-            rows += -rows % workers
-            if rows > len(table):
-                break
-            # What would be left of the batch goes along if it is small, which saves joining it to the next.
-            if sizes[rows:].sum() < target // 2:
-                rows = len(table) - len(table) % workers
+        held.append(batch)
+        weights.append(np.broadcast_to(sum(map(from_arrow.row_bytes, batch.columns)), len(batch)))
+        _check_size(int(weights[-1].max()))
+        nbytes += int(weights[-1].sum())
+        # A chunk is cut a little early, or late, to end where a batch does: joining two is a copy.
+        while nbytes >= target * 3 // 4 and sum(map(len, held)) >= workers:
+            table, sizes = pa.Table.from_batches(held), np.concatenate(weights)
+            rows = len(table) - len(table) % workers
+            if nbytes >= target * 3 // 2:
+                enough = int(np.searchsorted(np.cumsum(sizes), target)) + 1
+                rows = min(rows, enough + -enough % workers)
             yield cut(table.slice(0, rows), last=False)
-            target, table, sizes = next(targets), table.slice(rows), sizes[rows:]
-    yield cut(table, last=True) if table is not None and len(table) else Chunk(0, [], last=True)
+            held, weights = list(filter(len, table.slice(rows).to_batches())), [sizes[rows:]]
+            target, nbytes = next(targets), int(sizes[rows:].sum())
+    yield cut(pa.Table.from_batches(held), last=True) if held else Chunk(0, [], last=True)

@@ -39,6 +39,8 @@ def row_bytes(array: pa.Array) -> np.ndarray | int:
 
 def _stored_bytes(array: pa.Array) -> np.ndarray | int:
     kind = array.type
+    if pa.types.is_primitive(kind) and not pa.types.is_null(kind):
+        return max(int(kind.bit_width) // 8, 1)
     if _is_vector(kind):
         return 8 * _vector_sizes(array)
     if pa.types.is_struct(kind):
@@ -51,7 +53,7 @@ def _stored_bytes(array: pa.Array) -> np.ndarray | int:
         return np.diff(ends, prepend=0) + 8
     if kind in (pa.string(), pa.binary(), pa.large_string(), pa.large_binary()) and len(array):
         return np.diff(compact.offsets_of(array)).astype(np.int64) + 8
-    return max(kind.bit_width // 8, 1) if pa.types.is_primitive(kind) and not pa.types.is_null(kind) else 16
+    return 16
 
 
 def convert(array: pa.Array, path: Path, nulls: Nulls) -> Any:
