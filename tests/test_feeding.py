@@ -1,5 +1,6 @@
 """Promises 1, 2, 3, 7 and 8, with real Spark and real worker processes."""
 
+import gc
 import logging
 import os
 import sys
@@ -285,6 +286,14 @@ def test_the_spark_context_is_the_users(sc):
     store = sc._jsc.sc().statusStore().jobsList(None)
     descriptions = {store.apply(n).description().toString() for n in range(min(store.size(), 5))}
     assert {"Some(tfos_feed: starting nodes)", "Some(tfos_feed: feeding epoch 1)"} <= descriptions
+
+
+def test_sparks_python_workers_keep_their_settings(sc):
+    feeders = sc.range(8, numSlices=8).map(lambda _: os.getpid())
+    cluster = TFCluster.run(sc, lambda args, ctx: next(ctx.get_data_feed().batches(8)).tolist(), None, 1)
+    [pids] = cluster.train(feeders, 1).results
+    after = dict(feeders.map(lambda pid: (pid, gc.get_threshold())).collect())
+    assert {after[pid] for pid in pids if pid in after} == {gc.get_threshold()}
 
 
 def test_two_clusters_at_once(sc):

@@ -1,5 +1,6 @@
 """The feed task: deals one partition to all nodes."""
 
+import gc
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, suppress
 from typing import Any
@@ -15,10 +16,18 @@ from tfos_feed._wire.rpc import Client
 from tfos_feed._wire.slots import Room, Slot
 from tfos_feed.errors import DataError
 
+_YOUNG_OBJECTS = 2000  # The default from Python 3.13 on.
+
 
 def feed_rows(route: Route, form: Form, rows: Iterable[Any]) -> None:
     """For `foreachPartition`."""
-    deal(route, *_task(), chunks.of_rows(rows, form, len(route.nodes), route.chunk_bytes))
+    thresholds = gc.get_threshold()
+    # The rows that we hold would set the cycle collector off once for each piece. Zero means that it is off.
+    gc.set_threshold(thresholds[0] and max(thresholds[0], _YOUNG_OBJECTS))
+    try:
+        deal(route, *_task(), chunks.of_rows(rows, form, len(route.nodes), route.chunk_bytes))
+    finally:
+        gc.set_threshold(*thresholds)
 
 
 def feed_arrow(route: Route, form: Form, names: Sequence[Name], batches: Iterable[Any]) -> Iterator[Any]:
