@@ -10,6 +10,8 @@ import numpy as np
 import tensorflow as tf
 from tensorflow.python.data.ops.from_generator_op import _GeneratorDataset
 from tensorflow.python.data.ops.map_op import _MapDataset
+from tensorflow.python.eager import context
+from tensorflow.python.ops import script_ops
 
 from tfos_feed._core.steps import HEAD
 from tfos_feed._wire import libc
@@ -25,6 +27,21 @@ from tfos_feed.errors import DataError
 Read = Callable[[Request, Shaper, bool], Any]
 
 _plain = tf.autograph.experimental.do_not_convert
+
+
+class _ArrayFunction(script_ops.EagerFunc):
+    """`tf.numpy_function` parses NumPy's version number for each array it returns. This class is spared that."""
+
+    def __init__(self, function: Callable[[Any], list[np.ndarray]]) -> None:
+        self._function = function
+        self._token = script_ops._py_funcs.insert(self)  # A weak reference.
+
+    def __call__(self, device: Any, token: Any, arguments: Any) -> list[np.ndarray]:
+        return list(map(np.ascontiguousarray, self._function(*arguments)))
+
+    def tensors(self, argument: Any, types: list[Any]) -> Any:
+        with tf.device(context.context().host_address_space()):
+            return tf.raw_ops.PyFunc(input=[argument], token=self._token, Tout=types)
 
 
 class _Readers:
@@ -44,15 +61,13 @@ class _Readers:
             for column, path, pad in zip(first, shaper.paths, shaper.pads, strict=True)
         ]
         self.layout = BatchLayout(layouts)
+        self.next = _ArrayFunction(lambda number: next(self._open[int(number)]))
 
     def start(self, _: Any) -> Any:
         libc.reuse_freed_memory()  # TensorFlow turns that off whenever it makes a generator dataset.
         number = next(self._numbers)
         self._open[number] = self._arrays(keras_calls.is_peeking())
         return np.int64(number)
-
-    def next(self, number: Any) -> list[np.ndarray]:
-        return next(self._open[int(number)])
 
     def finish(self, number: Any) -> Any:
         self._open.pop(int(number)).close()
@@ -86,7 +101,7 @@ def build(
     readers = _Readers(link, request, read, on_training)
 
     def next_batch(number: Any) -> Any:
-        arrays = tf.numpy_function(readers.next, [number], readers.layout.types)
+        arrays = readers.next.tensors(number, readers.layout.types)
         return readers.shaper.build(readers.layout.tensors(arrays))
 
     def batches_of(number: Any) -> Any:

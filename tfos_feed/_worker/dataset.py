@@ -33,9 +33,9 @@ class _DenseIterator(OwnedIterator):
 
     def __init__(self, dataset: Any) -> None:
         super().__init__(dataset)
-        count = len(self._flat_output_types)
-        self._attributes = {"output_types": self._flat_output_types, "output_shapes": [None] * count}
-        self._build = nest.builder(tf.nest.pack_sequence_as(self.element_spec, range(count)))
+        types = [kind.as_datatype_enum for kind in self._flat_output_types]
+        self._attributes = {"output_types": types, "output_shapes": [None] * len(types)}
+        self._build = nest.builder(tf.nest.pack_sequence_as(self.element_spec, range(len(types))))
 
     def __next__(self) -> Any:
         if not tf.executing_eagerly() or context.is_async():
