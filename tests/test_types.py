@@ -294,6 +294,16 @@ def test_memory_is_bounded_when_a_few_rows_are_most_of_the_bytes(period, phase, 
         assert sum(each is large for each in part) <= 5 + 256 // period + 1
 
 
+@given(st.lists(st.integers(0, 300), max_size=12), st.integers(1, 5))
+def test_memory_is_bounded_whatever_the_sizes_of_arrow_batches(sizes, workers):
+    ends = np.cumsum([0, *sizes])
+    arrow = [pa.record_batch([np.arange(*pair)], ["x"]) for pair in itertools.pairwise(ends)]
+    *whole, last = made = list(chunks.of_arrow(arrow, ["x"], Form(), workers, 800))
+    assert [n for chunk in made for piece in chunk.content for n in piece["x"]] == list(range(ends[-1]))
+    assert last.last and last.rows < 75
+    assert all(not c.last and c.rows % workers == 0 and 75 - workers < c.rows < 150 for c in whole)
+
+
 def test_memory_is_bounded_when_nulls_are_filled_up_to_large_arrays():
     request, values = Request(8, fill_null=0), [np.zeros(LARGE, np.uint8)] * 2 + [None] * 5000
     arrow = pa.table({"x": pa.array(values, pa.list_(pa.uint8()))}).to_batches(max_chunksize=2000)
