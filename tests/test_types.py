@@ -275,6 +275,19 @@ def test_a_partition_of_only_nulls_does_not_decide_what_later_rows_become():
     assert list(columns.concat([np.array([moment]), np.array([far])], ())) == [moment, far]
 
 
+NANOSECONDS = {"D": 86_400 * 10**9, "s": 10**9, "ms": 10**6, "us": 10**3, "ns": 1}
+
+
+@given(
+    st.sampled_from([np.datetime64, np.timedelta64]),
+    st.lists(st.tuples(st.integers(1 - 2**63, 2**63 - 1), st.sampled_from(list(NANOSECONDS))), min_size=2),
+)
+def test_times_of_different_units_keep_their_values(kind, times):
+    joined = columns.concat([np.array([kind(count, unit)]) for count, unit in times], ())
+    got = [int(time.astype(np.int64)) * NANOSECONDS[np.datetime_data(time.dtype)[0]] for time in joined]
+    assert got == [count * NANOSECONDS[unit] for count, unit in times]
+
+
 LARGE = 20_000
 
 

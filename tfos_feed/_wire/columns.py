@@ -97,6 +97,14 @@ def exactly(column: np.ndarray, dtype: np.dtype, rounding: bool = False) -> np.n
         return exactly(column.astype(np.int64), dtype)
     if source != target and not (source in _NUMERIC[:-1] and target in _NUMERIC):
         return None
+    try:
+        return _round_trip(column, dtype, rounding)
+    except OverflowError:  # A time that the unit cannot hold. Before NumPy 2.5, it wraps around.
+        return None
+
+
+def _round_trip(column: np.ndarray, dtype: np.dtype, rounding: bool) -> np.ndarray | None:
+    source, target = column.dtype.kind, dtype.kind
     with np.errstate(all="ignore"):
         result = column.astype(dtype)
         if rounding and source == target == "f":
