@@ -111,7 +111,8 @@ class Node:
         return feeder.call("put", 1, Stripe(partition, 0, 100_000, 0, 100_000, payload)).slot
 
 
-def test_a_slot_has_one_user_at_a_time_and_always_comes_back(tmp_path):
+def test_a_slot_has_one_user_at_a_time_and_always_comes_back(tmp_path, monkeypatch):
+    monkeypatch.delattr(os, "memfd_create", raising=False)  # As in Conda's Pythons.
     with contextlib.ExitStack() as stack:
         node = Node(stack, str(tmp_path))
         first, second, worker = node.connect(), node.connect(), node.connect()

@@ -10,6 +10,7 @@ import mmap
 import os
 import weakref
 
+from tfos_feed._wire import libc
 from tfos_feed._wire.rpc import Peer, remote
 from tfos_feed._wire.slots import Placed, Slot
 
@@ -26,11 +27,11 @@ class Lender:
         self._free: list[Slot] = []
         self._lent: dict[Peer, Slot | None] = {}
         self._being_read: dict[Slot, Placed] = {}
-        if count and hasattr(os, "memfd_create"):
+        if count and (descriptor := libc.anonymous_file()) is not None:
+            self._descriptor = descriptor
+            weakref.finalize(self, os.close, descriptor)
             with contextlib.suppress(OSError):
-                self._descriptor = os.memfd_create("tfos_feed")
-                weakref.finalize(self, os.close, self._descriptor)
-                os.ftruncate(self._descriptor, count * size)
+                os.ftruncate(descriptor, count * size)
                 self._free = [(start, start + size) for start in range(0, count * size, size)]
 
     def lend(self, feeder: Peer, last_stripe_bytes: int) -> Slot | None:

@@ -1,4 +1,4 @@
-"""Settings of a node's own processes, on Linux. Elsewhere these do nothing, and process groups have to do."""
+"""Calls into Linux's C library. Elsewhere these do nothing, and process groups and sockets have to do."""
 
 import ctypes
 import signal
@@ -6,11 +6,19 @@ import sys
 
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
+_MFD_CLOEXEC = 1
 
 
-def _call(name: str, *arguments: int) -> None:
+def _call(name: str, *arguments: int | bytes) -> int:
     if sys.platform == "linux" and (function := getattr(ctypes.CDLL(None), name, None)):
-        function(*map(ctypes.c_long, arguments))
+        return int(function(*(ctypes.c_long(a) if isinstance(a, int) else a for a in arguments)))
+    return -1
+
+
+def anonymous_file() -> int | None:
+    """A descriptor of a file in memory, if one can be had. Conda's Pythons have no `os.memfd_create`."""
+    descriptor = _call("memfd_create", b"tfos_feed", _MFD_CLOEXEC)
+    return descriptor if descriptor >= 0 else None
 
 
 def adopt_orphans() -> None:
