@@ -4,7 +4,7 @@ BIN := $(abspath $(VENV))/bin
 export PATH := $(BIN):$(PATH)
 MNIST := out/mnist/csv
 
-.PHONY: help setup java demo test test-examples test-cluster test-oldest lint bench bench-more bench-faults soak clean
+.PHONY: help setup java demo test test-examples test-cluster test-oldest lint bench bench-train bench-more bench-faults soak clean
 
 help: ## List these targets
 	@grep -E '^[a-z-]+:.*## ' Makefile | sed -E 's/:.*## /\t/' | expand -t 15
@@ -47,6 +47,9 @@ lint: setup ## Run ruff on all code, and mypy on the package
 
 bench: setup ## Measure the feed beside Spark's bare scan and TensorFlowOnSpark
 	$(BIN)/python benchmarks/feed.py $(ARGS)
+
+bench-train: setup ## Measure a training step on two workers, beside its limit and the stock strategy
+	$(BIN)/python benchmarks/train.py $(ARGS)
 
 bench-more: setup ## Measure where the time goes, scaling, memory, start-up, storage and scoring
 	$(BIN)/python benchmarks/breakdown.py

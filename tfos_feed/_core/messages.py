@@ -82,6 +82,7 @@ class WorkerStatus:
     op_seconds: float = 0.0  # How long the main thread has been inside one TensorFlow call.
     in_collective: bool = False
     gathering: bool = False  # That collective is one of ours, a wait at the coordinator.
+    stepping: str | None = None  # Or it is one of a model's, such as "a step of fit".
     in_lockstep: bool = False  # It uses a strategy, so a compiled step may be an all-reduce.
     serving: bool = False  # Inside `tf.distribute.Server.join`, which never returns.
 

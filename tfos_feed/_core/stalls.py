@@ -25,7 +25,13 @@ class Sight:
 
 
 def mismatch(sights: Sequence[Sight]) -> str | None:
-    """Says how the workers are out of step, if one is starving because of that."""
+    """Says how the workers are out of step, if one is waiting because of that."""
+    if all(s.worker.in_collective for s in sights) and len({s.worker.stepping for s in sights}) > 1:
+        places = ", ".join(f"{s.name} in {s.worker.stepping or 'another'}" for s in sights)
+        return (
+            f"The workers wait in different collectives: {places}. Every worker has to take the same steps, so a "
+            "callback that stops training has to do so on all of them."
+        )
     reading = [s for s in sights if not s.returned and s.worker.pass_id is not None]
     if not any(s.worker.starving for s in reading):
         return None

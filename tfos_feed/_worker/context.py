@@ -17,7 +17,7 @@ from tfos_feed._worker.feed import DataFeed, WorkerManager
 from tfos_feed._worker.link import Link
 
 if TYPE_CHECKING:
-    from tfos_feed._worker.strategy import Strategies
+    from tfos_feed._worker.keras.strategy import Strategies
 
 
 def absolute_path(default_fs: str, working_dir: str, path: str) -> str:
@@ -72,9 +72,9 @@ class Context:
     def export_saved_model(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise NotImplementedError(SESSIONS_ARE_GONE)
 
-    def strategy(self) -> Any:
+    def strategy(self, communication_options: Any = None) -> Any:
         """The `tf.distribute` strategy for this cluster, under which Keras 3 works."""
-        return self._strategies().get()
+        return self._strategies().get(communication_options)
 
     def local_model(self, model: Any) -> Any:
         """A copy outside the strategy, which one worker alone can evaluate or predict with."""
@@ -132,7 +132,7 @@ class Context:
 
     def _strategies(self) -> "Strategies":
         if self._made_strategies is None:
-            from tfos_feed._worker.strategy import Strategies
+            from tfos_feed._worker.keras.strategy import Strategies
 
             self._made_strategies = Strategies(self._link, self.release_port)
         return self._made_strategies

@@ -18,7 +18,7 @@ from tfos_feed._worker.shaping import Block, Shaper
 from tfos_feed.errors import ClusterError, DataError
 
 if TYPE_CHECKING:
-    from tfos_feed._worker.strategy import Strategies
+    from tfos_feed._worker.keras.strategy import Strategies
 
 _MOST_EMPTY_PASSES = 100_000
 

@@ -1,5 +1,6 @@
 """What Keras is doing, read off the stack, since it does not say."""
 
+import itertools
 import sys
 from types import FrameType
 from typing import Any
@@ -35,3 +36,20 @@ def is_building() -> bool:
 def model_starting_to_fit() -> Any:
     calls = _trainer_frames(sys._getframe(), "fit")
     return calls[0].f_locals.get("self") if calls and "logs" not in calls[0].f_locals else None
+
+
+def model_asking_for_batches() -> Any:
+    """The model whose `fit` or `evaluate` is having the strategy distribute a dataset."""
+    _, _, *callers = outwards(sys._getframe())
+    own = list(itertools.takewhile(lambda frame: "keras/src/" in frame.f_code.co_filename, callers))
+    is_asking = len(own) > 1 and own[1].f_code.co_name in ("fit", "evaluate")
+    return own[1].f_locals.get("self") if is_asking else None
+
+
+def is_inside(function: str) -> bool:
+    return bool(_trainer_frames(sys._getframe(), function))
+
+
+def is_in_a_layer() -> bool:
+    calls = _trainer_frames(sys._getframe(), "__call__")
+    return any(frame.f_code.co_filename.endswith("layers/layer.py") for frame in calls)

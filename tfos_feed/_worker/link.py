@@ -38,6 +38,7 @@ class Link:
         self.progress = 0
         self.seat: tuple[int, Tally] | None = None
         self.terminated = self.in_lockstep = False
+        self.stepping: str | None = None  # Names a compiled function that needs the other workers.
         self._saving = 0
         self.reported: BaseException | None = None
         self._starving: set[int] = set()
@@ -128,7 +129,8 @@ class Link:
         return dataclasses.replace(
             status,
             op_seconds=now - self._stuck[2],
-            in_collective=in_collective,
+            in_collective=in_collective or self.stepping is not None,
+            stepping=self.stepping,
             gathering=gathering,
             in_lockstep=self.in_lockstep,
             serving=top.f_code.co_filename.endswith("server_lib.py") and top.f_code.co_name == "join",

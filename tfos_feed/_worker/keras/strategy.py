@@ -1,21 +1,44 @@
 """`ctx.strategy()`: TensorFlow's own strategies, mended for Keras 3 and for datasets that are shared out already."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
-import numpy as np
+import keras
 import tensorflow as tf
-from tensorflow.python.distribute.collective_all_reduce_strategy import CollectiveAllReduceExtended
-from tensorflow.python.eager import context
 
 from tfos_feed._worker import agreement, blame, keras_calls
 from tfos_feed._worker.dataset import is_from_a_feed
+from tfos_feed._worker.keras import gradients, internals, slicing, steps, weighting, writers
+from tfos_feed._worker.keras.exchange import Exchange
 from tfos_feed._worker.link import Link
 
 
 class _ForKeras(tf.distribute.Strategy):
-    _link: Link
+    def _set_up(self, link: Link, options: Any, many: bool) -> None:
+        parts = [internals.FIT_FRAMES, internals.LOSS_REDUCTION, *[internals.COLLECTIVES] * many]
+        self._link, self._missing = link, internals.missing(self, parts)
+        if self._missing:
+            link.warn(
+                f"TensorFlow {tf.__version__} with Keras {keras.__version__} has changed in ways that this "
+                "tfos_feed does not know. "
+                + " ".join(f"Without {part.name}, {part.without}." for part in self._missing)
+            )
+        self._exchange = Exchange(self, options, direct=many and internals.COLLECTIVES not in self._missing)
+        gradients.let_replicas_work_alone(self.extended)
+        if internals.LOSS_REDUCTION not in self._missing:
+            internals.wrap_loss_reduction(weighting.reduce_loss)
+        weighting.mend_batch_normalization()
+        steps.install()
+        writers.install()
+
+    def _caution(self, text: str) -> None:
+        """Of something that differs from one process. All workers run the same model, so one says it."""
+        if self.num_replicas_in_sync > 1 and not self._link.rank:
+            self._link.warn(text)
+
+    def run(self, fn: Any, args: Any = (), kwargs: Any = None, options: Any = None) -> Any:
+        tf.autograph.experimental.do_not_convert(gradients.sum_first)()
+        return super().run(fn, args, kwargs, options)
 
     def reduce(self, reduce_op: Any, value: Any, axis: int | None = None) -> Any:
         """Keras reduces nests, scalars along axis 0, and the whole batch that it peeks at."""
@@ -38,6 +61,9 @@ class _ForKeras(tf.distribute.Strategy):
             agreement.check_before_fit(self._link, dataset)
         if not is_from_a_feed(dataset):
             return super().experimental_distribute_dataset(dataset, options)
+        model = None if internals.FIT_FRAMES in self._missing else keras_calls.model_asking_for_batches()
+        if model is not None and steps.takes_own_batches(model):
+            return steps.OwnBatches(dataset)
         replicas = len(self.extended.worker_devices)
         if replicas > 1:
             dataset = dataset.flat_map(lambda *batch: _split(batch if len(batch) > 1 else batch[0], replicas))
@@ -46,14 +72,7 @@ class _ForKeras(tf.distribute.Strategy):
 
 
 def _split(batch: Any, replicas: int) -> Any:
-    first = tf.nest.flatten(batch)[0]
-    rows = first.nrows() if isinstance(first, tf.RaggedTensor) else tf.shape(first, tf.int64)[0]
-
-    def part(replica: Any) -> Any:
-        start, end = ((rows * n + replicas - 1) // replicas for n in (replica, replica + 1))
-        return tf.nest.map_structure(lambda column: column[start:end], batch)
-
-    return tf.data.Dataset.range(replicas).map(part)
+    return tf.data.Dataset.range(replicas).map(lambda replica: slicing.part(batch, replica, replicas))
 
 
 def _logical_cpus() -> int:
@@ -72,37 +91,13 @@ class _Trainers(tf.distribute.cluster_resolver.TFConfigClusterResolver):
         return tf.train.ClusterSpec({job: jobs[job] for job in ("chief", "worker") if job in jobs})
 
 
-class _Extended(CollectiveAllReduceExtended):
-    def _initialize_local_devices(self, cluster_resolver: Any, worker_device: str) -> Any:
-        if _logical_cpus() == 1:
-            return super()._initialize_local_devices(cluster_resolver, worker_device)
-        return tuple(f"{worker_device}/device:CPU:{number}" for number in range(_logical_cpus())), "CPU"
-
-
 class _ManyWorkers(_ForKeras, tf.distribute.MultiWorkerMirroredStrategy):
-    def __init__(self) -> None:
-        options = tf.distribute.experimental.CommunicationOptions()
-        tf.distribute.Strategy.__init__(self, _Extended(self, _Trainers(), options))
-        for collectives in (self.extended._cross_device_ops, self.extended._host_cross_device_ops):
-            for launcher in collectives._launchers:
-                launcher._next_instance_key = partial(_instance_key, launcher, launcher._next_instance_key)
-
-
-def _instance_key(launcher: Any, stock: Callable[[], Any]) -> Any:
-    """Makes `steps_per_execution` work, where Keras calls a function with collectives inside a loop.
-
-    TensorFlow hands each collective its key when the outermost function is called, and cannot get it
-    through a loop to an inner function. There, the key is drawn when the collective runs.
-    """
-    graph = None if tf.executing_eagerly() else tf.compat.v1.get_default_graph()
-    in_function = False
-    while getattr(graph, "building_function", False):
-        is_control_flow = getattr(graph, "is_control_flow_graph", False)
-        if in_function and is_control_flow:
-            draw = partial(launcher._collective_keys.get_instance_key, launcher._group_key, launcher._device)
-            return tf.ensure_shape(tf.numpy_function(lambda: np.int32(draw()), [], tf.int32), [])  # noqa: B023
-        in_function, graph = in_function or not is_control_flow, graph.outer_graph  # type: ignore[union-attr]
-    return stock()
+    def __init__(self, options: Any) -> None:
+        if _logical_cpus() == 1:
+            super().__init__(_Trainers(), options)
+        else:
+            extended = internals.collective_extended_on(self, _logical_cpus(), _Trainers(), options)
+            tf.distribute.Strategy.__init__(self, extended)
 
 
 class _OneWorker(_ForKeras, tf.distribute.MirroredStrategy):
@@ -118,13 +113,22 @@ class Strategies:
         self._strategy: Any = None
         self._in_use = False
 
-    def get(self) -> Any:
+    def get(self, options: Any = None) -> Any:
+        if not isinstance(options, type(tf.distribute.experimental.CommunicationOptions()) | None):
+            raise TypeError(
+                f"communication_options must be tf.distribute.experimental.CommunicationOptions, not {options!r}."
+            )
+        if options is not None and self._strategy is not None:
+            raise ValueError(
+                "The strategy has been made already, by ctx.strategy() or feed.dataset(). Give "
+                "communication_options in a call before those, at the top of map_fun."
+            )
         self._in_use, self._link.in_lockstep = True, self._many
-        return self._made()
+        return self._made(options)
 
     def prepare(self) -> None:
         """A dataset runs TensorFlow ops, and after those no strategy could be made."""
-        if self._many and not _has_run_an_op():
+        if self._many and not internals.has_run_an_op():
             self._made()
 
     def warn_if_separate(self) -> None:
@@ -136,18 +140,15 @@ class Strategies:
                     "models, each on its share of the rows. Build the model under ctx.strategy().scope()."
                 )
 
-    def _made(self) -> Any:
+    def _made(self, options: Any = None) -> Any:
         if self._strategy is None:
-            if self._many and _has_run_an_op():
+            if self._many and internals.has_run_an_op():
                 raise RuntimeError(
                     "ctx.strategy() has to come before TensorFlow runs any op, and making a layer, a variable or a "
                     "tensor does. Call it at the top of map_fun; later calls give the same object."
                 )
             self._release_port()
-            self._strategy = _ManyWorkers() if self._many else _OneWorker()
-            self._strategy._link = self._link
+            options = options or tf.distribute.experimental.CommunicationOptions()
+            self._strategy = _ManyWorkers(options) if self._many else _OneWorker()
+            self._strategy._set_up(self._link, options, self._many)
         return self._strategy
-
-
-def _has_run_an_op() -> bool:
-    return context.context()._context_handle is not None

@@ -1,0 +1,1 @@
+"""Keras and `tf.distribute` in a worker."""

@@ -1,0 +1,250 @@
+"""Sums a step's tensors over all replicas in one of TensorFlow's collectives.
+
+    | dense gradients, metrics, rows | replica 0's sparse rows | replica 1's sparse rows | ...
+
+The first part is summed. Each replica fills only its own *place* in the second, so the rows of an embedding
+arrive as they were sent, repeated ids and all. Places have one size, their *capacity*, which every replica
+works out alike from the sizes that it has seen. A step whose rows do not fit sends them again.
+
+A collective's key is the size of its buffer. TensorFlow then has to look it up at the chief only once, and
+workers agree on it however often each of them has traced.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tfos_feed._worker.keras import internals
+
+_FIRST_GROUP = 1 << 24  # Above the group keys that TensorFlow counts up to.
+_WIRE_TYPES = (tf.float32, tf.float64)
+# Two replicas need one hop to gather, and two to reduce. Above this many values the copies cost more.
+_GATHER_MOST = 1 << 20
+_HALF_BITS = 20  # An id travels as two floats, each of which holds this many bits exactly.
+_CAPACITIES = np.unique(np.ceil(2 ** (np.arange(8 * 31) / 8)).astype(np.int64))
+_FADE = 64  # The largest size seen loses this part of itself in each step.
+
+
+def local_replica() -> int:
+    """This replica's number within its worker."""
+    context = tf.distribute.get_replica_context()
+    return _replica() % len(context.strategy.extended.worker_devices)
+
+
+def _replica() -> int:
+    return int(tf.get_static_value(tf.distribute.get_replica_context().replica_id_in_sync_group))
+
+
+class Exchange:
+    def __init__(self, strategy: Any, options: Any, direct: bool) -> None:
+        """Unless it is `direct`, it goes through the strategy's `all_reduce`."""
+        self._strategy, self._options, self._direct = strategy, options, direct
+        self._replicas = strategy.num_replicas_in_sync
+        self._peaks: dict[object, Any] = {}
+        self.made = 0  # Calls of `sum`, and collectives that TensorFlow has made for others.
+        if direct:
+            internals.watch_collectives(strategy, self._count)
+
+    @property
+    def is_direct(self) -> bool:
+        return self._direct and not tf.executing_eagerly()
+
+    def sum(
+        self, values: Sequence[Any], gradients: Sequence[Any] = (), rows: Any = None
+    ) -> tuple[list[Any], list[Any]]:
+        """In a replica. Shapes have to be known. With `rows`, gradients weigh as their replica's rows do."""
+        if self._replicas == 1:
+            return list(values), list(gradients)
+        self._count()
+        tensors = [*gradients, *values, *([] if rows is None else [rows])]
+        summed: dict[int, Any] = {}
+        parcels = [
+            _Parcel({at: tensors[at] for at in pack}, len(gradients), rows)
+            for pack in _packs(tensors, len(gradients), self._options.bytes_per_pack)
+        ]
+        arrived = list(map(self._send, parcels))
+        for parcel, (total, _) in zip(parcels, arrived, strict=True):
+            summed |= parcel.values(total)
+        scale = (
+            None if rows is None else tf.math.divide_no_nan(float(self._replicas), summed[len(tensors) - 1])
+        )
+        for parcel, (total, places) in zip(parcels, arrived, strict=True):
+            summed |= parcel.gradients(total, places, scale)
+        ordered = [summed[at] for at in range(len(gradients) + len(values))]
+        return ordered[len(gradients) :], ordered[: len(gradients)]
+
+    def _count(self) -> None:
+        self.made += 1
+
+    def _send(self, parcel: "_Parcel") -> tuple[Any, Any]:
+        """The sum of its dense part, and a matrix with each replica's place in a row."""
+        if parcel.place is None:
+            return self._swap(parcel.dense)
+        if not self.is_direct:  # The strategy's own all_reduce cannot stand in a condition.
+            total, headers = self._swap(parcel.dense, parcel.place[: parcel.header])
+            return total, self._swap(parcel.dense[:0], _fitted(parcel.place, parcel.needed(headers)))[1]
+        handle = self._peak((local_replica(), parcel.dense.dtype, parcel.dense.shape[0], *parcel.widths))
+        peak = tf.raw_ops.ReadVariableOp(resource=handle, dtype=tf.int64)
+        capacity = _capacity(tf.maximum(peak, parcel.header))
+        total, places = self._swap(parcel.dense, _fitted(parcel.place, capacity))
+        needed = parcel.needed(places)
+        tf.raw_ops.AssignVariableOp(resource=handle, value=tf.maximum(needed, peak - peak // _FADE))
+        return total, tf.cond(
+            needed <= capacity,
+            lambda: places,
+            lambda: self._swap(parcel.dense[:0], _fitted(parcel.place, _capacity(needed)))[1],
+        )
+
+    def _peak(self, key: object) -> Any:
+        """A bare variable: the strategy would mirror a `tf.Variable`, with a collective of its own."""
+        if key not in self._peaks:
+            with tf.init_scope(), tf.device("CPU:0"):
+                name = f"tfos_feed_peak_{id(self)}_{len(self._peaks)}"
+                self._peaks[key] = tf.raw_ops.VarHandleOp(dtype=tf.int64, shape=[], shared_name=name)
+                tf.raw_ops.AssignVariableOp(resource=self._peaks[key], value=tf.constant(0, tf.int64))
+        return self._peaks[key]
+
+    def _swap(self, dense: Any, place: Any = None) -> tuple[Any, Any]:
+        size, replicas = dense.shape[0], self._replicas
+        if self.is_direct and replicas == 2 and size <= _GATHER_MOST:
+            buffer = dense if place is None else tf.concat([dense, place], 0)
+            both = tf.reshape(self._collective(tf.raw_ops.CollectiveGatherV2, 0, buffer), [2, -1])
+            total = tf.ensure_shape(both[0, :size] + both[1, :size], [size])
+            return total, None if place is None else both[:, size:]
+        buffer = dense
+        if place is not None:
+            around = tf.size(place) * tf.constant([[_replica(), replicas - 1 - _replica()]])
+            buffer = tf.concat([dense, tf.pad(place, around)], 0)
+        if self.is_direct:
+            total = self._collective(tf.raw_ops.CollectiveReduceV2, 1, buffer, merge_op="Add", final_op="Id")
+        else:
+            context = tf.distribute.get_replica_context()
+            total = tf.distribute.ReplicaContext.all_reduce(context, "SUM", buffer, self._options)
+        places = None if place is None else tf.reshape(total[size:], [replicas, -1])
+        return tf.ensure_shape(total[:size], [size]), places
+
+    def _collective(self, op: Any, kind: int, buffer: Any, **attributes: str) -> Any:
+        return op(
+            input=buffer,
+            group_size=self._replicas,
+            group_key=_FIRST_GROUP + 2 * _WIRE_TYPES.index(buffer.dtype) + kind,
+            instance_key=tf.size(buffer),
+            ordering_token=[internals.ordering_token(self._strategy, local_replica())],
+            communication_hint=self._options.implementation.value.lower(),
+            timeout_seconds=self._options.timeout_seconds or 0,
+            **attributes,
+        )
+
+
+def _wire_type(tensor: Any) -> Any:
+    return tf.float32 if tensor.dtype.is_floating and tensor.dtype.size <= 4 else tf.float64
+
+
+def _packs(tensors: list[Any], gradients: int, most_bytes: int | None) -> Iterator[list[int]]:
+    """The tensors of each collective. The last layers' gradients are ready first, and so go first."""
+    for wire in _WIRE_TYPES:
+        pack: list[int] = []
+        nbytes = 0
+        own = [at for at, tensor in enumerate(tensors) if _wire_type(tensor) == wire]
+        dense = [at for at in own if at < gradients and not isinstance(tensors[at], tf.IndexedSlices)]
+        for at in reversed(dense):
+            if most_bytes and nbytes >= most_bytes:
+                yield pack
+                pack, nbytes = [], 0
+            pack.append(at)
+            nbytes += tensors[at].shape.num_elements() * wire.size
+        if own:
+            yield pack + sorted(set(own) - set(dense))
+
+
+class _Parcel:
+    """The tensors of one collective, by their numbers, as flat buffers.
+
+    A place holds how many rows each table has, then all the rows, and then their ids.
+    """
+
+    def __init__(self, tensors: dict[int, Any], gradients: int, rows: Any) -> None:
+        self._wire = _wire_type(next(iter(tensors.values())))
+        self._tables = {at: each for at, each in tensors.items() if isinstance(each, tf.IndexedSlices)}
+        self._gradients = {
+            at: each for at, each in tensors.items() if at < gradients and at not in self._tables
+        }
+        self._values = {at: each for at, each in tensors.items() if at >= gradients}
+        self._split_at = sum(each.shape.num_elements() for each in self._gradients.values())
+        self.dense = self._flat([self._flat(self._gradients.values(), rows), *self._values.values()])
+        self.widths = [table.values.shape[1:].num_elements() for table in self._tables.values()]
+        self.header = 2 * len(self._tables)
+        self.place = None
+        if self._tables:
+            ids = [tf.cast(table.indices, tf.int64) for table in self._tables.values()]
+            counts = tf.concat(tf.shape_n(ids, tf.int64), 0)
+            weighed = self._flat([table.values for table in self._tables.values()], rows)
+            self.place = self._flat([_halves(counts), weighed, _halves(tf.concat(ids, 0))])
+
+    def needed(self, places: Any) -> Any:
+        """The size of the largest place, had none been cut off."""
+        sizes = self._counts(places) * (np.int64(self.widths) + 2)
+        return self.header + tf.reduce_max(tf.reduce_sum(sizes, 1))
+
+    def values(self, total: Any) -> dict[int, Any]:
+        return _unflattened(total[self._split_at :], self._values)
+
+    def gradients(self, total: Any, places: Any, scale: Any) -> dict[int, Any]:
+        def scaled(flat: Any) -> Any:
+            return flat if scale is None else flat * tf.cast(scale, self._wire)
+
+        found = _unflattened(scaled(total[: self._split_at]), self._gradients)
+        if not self._tables:
+            return found
+        all_rows, all_ids = [], []
+        replicas = tf.distribute.get_strategy().num_replicas_in_sync
+        for place, counts in zip(
+            *(tf.unstack(m, replicas) for m in (places, self._counts(places))), strict=True
+        ):
+            sizes = counts * np.int64(self.widths)
+            parts = [self.header, tf.reduce_sum(sizes), 2 * tf.reduce_sum(counts), -1]
+            _, rows, ids, _ = tf.split(place, tf.stack(parts), num=4)
+            all_rows.append(tf.split(scaled(rows), sizes, num=len(self._tables)))
+            all_ids.append(tf.split(_whole(ids), counts, num=len(self._tables)))
+        for number, (at, like) in enumerate(self._tables.items()):
+            rows, ids = (tf.concat([each[number] for each in parts], 0) for parts in (all_rows, all_ids))
+            rows = tf.cast(tf.reshape(rows, [-1, *like.values.shape[1:]]), like.dtype)
+            found[at] = tf.IndexedSlices(rows, ids, like.dense_shape)
+        return found
+
+    def _counts(self, places: Any) -> Any:
+        return tf.reshape(_whole(places[:, : self.header]), [-1, len(self._tables)])
+
+    def _flat(self, tensors: Any, rows: Any = None) -> Any:
+        parts = [tf.reshape(tf.cast(each, self._wire), [-1]) for each in tensors]
+        flat = tf.concat(parts, 0) if parts else tf.zeros([0], self._wire)
+        # A replica without rows adds nothing, not even a NaN.
+        return flat if rows is None else tf.math.multiply_no_nan(flat, tf.cast(rows, self._wire))
+
+
+def _unflattened(flat: Any, likes: dict[int, Any]) -> dict[int, Any]:
+    parts = tf.split(flat, [like.shape.num_elements() for like in likes.values()]) if likes else []
+    return {
+        at: tf.cast(tf.reshape(part, like.shape), like.dtype)
+        for (at, like), part in zip(likes.items(), parts, strict=True)
+    }
+
+
+def _halves(numbers: Any) -> Any:
+    return tf.stack([tf.bitwise.right_shift(numbers, _HALF_BITS), numbers & ((1 << _HALF_BITS) - 1)], 1)
+
+
+def _whole(halves: Any) -> Any:
+    high, low = tf.unstack(tf.reshape(tf.cast(halves, tf.int64), [-1, 2]), 2, axis=1)
+    return tf.bitwise.left_shift(high, _HALF_BITS) + low
+
+
+def _capacity(size: Any) -> Any:
+    """One of few sizes, as TensorFlow remembers each key for ever."""
+    return tf.gather(_CAPACITIES, tf.searchsorted(_CAPACITIES, [size])[0])
+
+
+def _fitted(place: Any, size: Any) -> Any:
+    return tf.pad(place[:size], [[0, tf.maximum(size - tf.size(place, tf.int64), 0)]])

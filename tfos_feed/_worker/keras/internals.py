@@ -1,0 +1,141 @@
+"""The private parts of Keras and TensorFlow that a training step leans on, and what is done without each."""
+
+import importlib
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache, partial
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+
+@dataclass(frozen=True)
+class Part:
+    name: str
+    is_there: Callable[[Any], object]  # Given the strategy. It may raise.
+    without: str
+
+
+def _launchers(strategy: Any) -> list[Any]:
+    """One for each of this worker's replicas, and last one for its host."""
+    extended = strategy.extended
+    return [*extended._cross_device_ops._launchers, *extended._host_cross_device_ops._launchers]
+
+
+def _losses() -> Any:
+    return importlib.import_module("keras.src.losses.loss")
+
+
+COLLECTIVES = Part(
+    "TensorFlow's collective launchers",
+    lambda strategy: all(
+        each._next_instance_key and each._get_ordering_token and each._collective_keys.get_instance_key
+        for each in _launchers(strategy)
+    ),
+    "a step takes several collectives, and is slower",
+)
+FIT_FRAMES = Part(
+    "the frames of Keras's fit",
+    lambda _: all(
+        "_maybe_symbolic_build" in code.co_names and "logs" in code.co_varnames
+        for code in (inspect.unwrap(call).__code__ for call in (keras.Model.fit, keras.Model.evaluate))
+    ),
+    "batches go through TensorFlow's own iterator, which is slower",
+)
+LOSS_REDUCTION = Part(
+    "Keras's reduction of a loss",
+    lambda _: (
+        list(inspect.signature(_losses().reduce_weighted_values).parameters)
+        == ["values", "sample_weight", "mask", "reduction", "dtype"]
+    ),
+    "masks, losses of your own and reductions other than the mean are refused",
+)
+
+
+def missing(strategy: Any, parts: list[Part]) -> list[Part]:
+    def is_there(part: Part) -> object:
+        try:
+            return part.is_there(strategy)
+        except (AttributeError, ImportError, TypeError):
+            return False
+
+    return [part for part in parts if not is_there(part)]
+
+
+def ordering_token(strategy: Any, replica: int) -> Any:
+    """The resource that keeps a device's collectives in the program's order, which NCCL needs."""
+    return _launchers(strategy)[replica]._get_ordering_token()
+
+
+def watch_collectives(strategy: Any, on_collective: Callable[[], None]) -> None:
+    """Tells of each collective that TensorFlow itself makes."""
+    for launcher in _launchers(strategy):
+        stock = launcher._next_instance_key
+        launcher._next_instance_key = partial(_instance_key, launcher, stock, on_collective)
+
+
+def _instance_key(launcher: Any, stock: Callable[[], Any], on_collective: Callable[[], None]) -> Any:
+    """Also mends a function with collectives that is called inside a loop.
+
+    TensorFlow hands each collective its key when the outermost function is called, and cannot get it
+    through a loop to an inner function. There, the key is drawn when the collective runs.
+    """
+    on_collective()
+    graph = None if tf.executing_eagerly() else tf.compat.v1.get_default_graph()
+    in_function = False
+    while getattr(graph, "building_function", False):
+        is_control_flow = getattr(graph, "is_control_flow_graph", False)
+        if in_function and is_control_flow:
+            draw = partial(launcher._collective_keys.get_instance_key, launcher._group_key, launcher._device)
+            return tf.ensure_shape(tf.numpy_function(lambda: np.int32(draw()), [], tf.int32), [])  # noqa: B023
+        in_function, graph = in_function or not is_control_flow, graph.outer_graph  # type: ignore[union-attr]
+    return stock()
+
+
+@cache
+def wrap_loss_reduction(wrapper: Callable[..., Any]) -> None:
+    """`wrapper` gets Keras's function, and then its arguments."""
+    _losses().reduce_weighted_values = partial(wrapper, _losses().reduce_weighted_values)
+
+
+def output_loss_metrics(model: Any) -> list[Any]:
+    """The means that log each output's loss."""
+    return list(getattr(getattr(model, "_compile_loss", None), "metrics", ()))
+
+
+def variables_of(optimizer: Any) -> list[Any]:
+    """What `apply` updates when it is given no variables."""
+    return list(getattr(optimizer, "_trainable_variables", ()))
+
+
+def layers_of(model: Any) -> list[Any]:
+    return list(model._flatten_layers())
+
+
+def first_epoch(model: Any) -> int | None:
+    """Where a callback has told `fit` to go on."""
+    return getattr(model, "_initial_epoch", None)
+
+
+def set_first_epoch(model: Any, epoch: int | None) -> None:
+    model._initial_epoch = epoch
+
+
+def has_run_an_op() -> bool:
+    from tensorflow.python.eager import context
+
+    return context.context()._context_handle is not None
+
+
+def collective_extended_on(strategy: Any, cpus: int, resolver: Any, options: Any) -> Any:
+    """TensorFlow gives a worker without GPUs one replica, however many logical CPUs it has."""
+    from tensorflow.python.distribute.collective_all_reduce_strategy import CollectiveAllReduceExtended
+
+    class OnLogicalCpus(CollectiveAllReduceExtended):
+        def _initialize_local_devices(self, cluster_resolver: Any, worker_device: str) -> Any:
+            return tuple(f"{worker_device}/device:CPU:{number}" for number in range(cpus)), "CPU"
+
+    return OnLogicalCpus(strategy, resolver, options)
