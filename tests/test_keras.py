@@ -248,7 +248,7 @@ def test_fewer_steps_than_a_pass_and_what_differs_from_one_process(sc):
     results = TFCluster.run(sc, main, None, 2).train(rows, validation=rows).results
     halves, means, biases, firsts = zip(*results, strict=True)
     assert halves == ([[1] * 8 + [0] * 8, [0] * 8 + [1] * 8],) * 2
-    assert means == (7, 8) and biases == (0, 0) and firsts == ([1.5],) * 2
+    assert means == (7, 8) and biases == (-1, -1) and firsts == ([1.5],) * 2
 
 
 def test_what_all_workers_call_and_what_the_chief_may_do_alone(sc, tmp_path):

@@ -180,6 +180,38 @@ def test_a_step_is_one_collective_whose_size_follows_the_rows_and_not_the_tables
         assert len(small) == 5 + 2  # The steps, the end of the rows, and the epoch's logs.
 
 
+def test_an_embeddings_rows_that_outgrow_their_place_are_sent_again(sc):
+    def build():
+        import keras
+
+        keras.utils.set_random_seed(1)
+        layers = [keras.layers.Embedding(50, 3), keras.layers.GlobalAveragePooling1D(), keras.layers.Dense(1)]
+        model = keras.Sequential([keras.Input((None,), dtype="int64"), *layers])
+        model.compile(keras.optimizers.Adam(0.05), "mse")
+        return model
+
+    def fit(model, dataset):
+        import tensorflow as tf
+
+        def longer(step, batch):
+            return tf.tile(batch[0], [1, 1 + 40 * (step % 2)]), batch[1]
+
+        model.fit(dataset.enumerate().map(longer), verbose=0, shuffle=False)
+        return model.get_weights()
+
+    def main(args, ctx):
+        with ctx.strategy().scope():
+            model = build()
+        return fit(model, ctx.get_data_feed().dataset(BATCH, columns=("tokens", "y")))
+
+    results = options.train(TFCluster.run(sc, main, None, 2), sc)
+    import tensorflow as tf
+
+    rows = options.table(0)
+    expected = fit(build(), tf.data.Dataset.from_tensor_slices((rows["tokens"], rows["y"])).batch(2 * BATCH))
+    assert_same(results, [expected] * 2)
+
+
 def test_without_the_internals_training_is_slower_and_still_right(sc, capfd):
     def main(names, ctx):
         from tfos_feed._worker.keras import internals
@@ -209,18 +241,16 @@ def test_what_cannot_match_is_warned_of_before_the_first_step(sc, capfd):
 
         import keras
 
-        for text, case in warned.items():
+        for number, case in enumerate(warned.values()):
             mark = keras.callbacks.LambdaCallback(
-                on_train_batch_end=lambda *_, at=len(text): (
-                    ctx.rank or print(f"stepped {at}", file=sys.stderr)
-                )
+                on_train_batch_end=lambda *_, n=number: ctx.rank or print(f"stepped {n}", file=sys.stderr)
             )
             on_workers(case, ctx, [mark])
 
     options.train(TFCluster.run(sc, main, None, 2), sc)
     output = capfd.readouterr().err
-    for text in warned:
-        assert output.count(text) == 1 and output.index(text) < output.index(f"stepped {len(text)}"), text
+    for number, text in enumerate(warned):
+        assert output.count(text) == 1 and output.index(text) < output.index(f"stepped {number}"), text
 
 
 def test_a_callback_that_stops_one_worker_alone_is_named(sc):
