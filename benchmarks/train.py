@@ -1,5 +1,6 @@
 """A training step on two workers, beside its limit. Arguments choose the models; the default is all."""
 
+import logging
 import statistics
 import sys
 import tempfile
@@ -210,6 +211,7 @@ def pause_table(spark: Any) -> Iterator[list[str]]:
 if __name__ == "__main__":
     from pyspark import cloudpickle
 
+    logging.getLogger("tfos_feed").setLevel(logging.ERROR)  # Clusters wait long for their turns.
     cloudpickle.register_pickle_by_value(sys.modules["common"])
     chosen = [name for name in MODELS if name in sys.argv[1:] or not sys.argv[1:]]
     with session("local[2]") as spark:

@@ -92,6 +92,7 @@ class Case:
     columns: object = ("x", "y")
     fit: dict = field(default_factory=dict)
     tolerance: float = 1e-5
+    eager_reference: bool = False
 
 
 def optimizer(name, **arguments):
@@ -166,15 +167,18 @@ CASES = {
     "synchronised BatchNormalization": Case(
         lambda k: dense(k, k.layers.BatchNormalization(momentum=0.5, synchronized=True))
     ),
-    "several outputs": compiled(
+    "several outputs": Case(
         two_outputs,
-        ("x", {"y": "y", "label": "label"}),
-        loss={"y": "mse", "label": CLASSES},
-        loss_weights={"y": 0.3, "label": 2.0},
-        metrics={"label": "accuracy"},
+        columns=("x", {"y": "y", "label": "label"}),
+        compile=lambda k: {
+            "loss": {"y": "mse", "label": CLASSES},
+            "loss_weights": {"y": 0.3, "label": 2.0},
+            "metrics": {"label": "accuracy"},
+        },
+        eager_reference=True,  # In a graph, Keras logs an output's loss as if the short last batch had one row.
     ),
     "a subclass with add_loss": Case(subclassed),
-    "a train_step as the warning advises": compiled(as_the_warning_advises, metrics=[]),
+    "a train_step as the warning advises": compiled(as_the_warning_advises, metrics=None),
     **{f"repeated ids under {name}": embedding(name) for name in ("Adam", "Adagrad", "SGD")},
     "EarlyStopping": Case(
         callbacks=lambda k: [k.callbacks.EarlyStopping(min_delta=1e9, restore_best_weights=True)],
@@ -242,7 +246,9 @@ def in_one_process(case, more_callbacks=()):
         )
         for seed in (0, 1)
     )
-    return fit(case, build(case), *datasets, more_callbacks)
+    model = build(case)
+    model.run_eagerly |= case.eager_reference
+    return fit(case, model, *datasets, more_callbacks)
 
 
 def train(cluster, sc):

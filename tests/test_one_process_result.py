@@ -10,6 +10,7 @@ import pytest
 from keras_options import BATCH, CASES, Case, assert_same, in_one_process, on_workers
 
 from tfos_feed import ClusterError, TFCluster
+from tfos_feed._driver import watchdog
 
 # Those that take another way through a step when a worker has several replicas.
 WITH_REPLICAS = ["global_clipnorm", "a mask", "repeated ids under Adam", "synchronised BatchNormalization"]
@@ -216,7 +217,12 @@ def test_without_the_internals_training_is_slower_and_still_right(sc, capfd):
     def main(names, ctx):
         from tfos_feed._worker.keras import internals
 
-        for part in internals.COLLECTIVES, internals.FIT_FRAMES, internals.LOSS_REDUCTION:
+        for part in (
+            internals.COLLECTIVES,
+            internals.FIT_FRAMES,
+            internals.FLAT_CALLS,
+            internals.LOSS_REDUCTION,
+        ):
             object.__setattr__(part, "is_there", lambda strategy: strategy.no_such_attribute)
         return fit_cases([*names, "a mask"], ctx)
 
@@ -243,7 +249,9 @@ def test_what_cannot_match_is_warned_of_before_the_first_step(sc, capfd):
 
         for number, case in enumerate(warned.values()):
             mark = keras.callbacks.LambdaCallback(
-                on_train_batch_end=lambda *_, n=number: ctx.rank or print(f"stepped {n}", file=sys.stderr)
+                on_train_batch_end=lambda batch, logs, n=number: (
+                    ctx.rank or print(f"stepped {n}", file=sys.stderr)
+                )
             )
             on_workers(case, ctx, [mark])
 
@@ -253,7 +261,9 @@ def test_what_cannot_match_is_warned_of_before_the_first_step(sc, capfd):
         assert output.count(text) == 1 and output.index(text) < output.index(f"stepped {number}"), text
 
 
-def test_a_callback_that_stops_one_worker_alone_is_named(sc):
+def test_a_callback_that_stops_one_worker_alone_is_named(sc, monkeypatch):
+    monkeypatch.setattr(watchdog, "NOTICE_SECONDS", 3)
+
     def main(args, ctx):
         on_workers(Case(callbacks=options.stopping_on_a_batch if ctx.is_chief else lambda k: []), ctx)
 

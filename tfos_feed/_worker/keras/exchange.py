@@ -79,7 +79,7 @@ class Exchange:
         self.made += 1
 
     def _send(self, parcel: "_Parcel") -> tuple[Any, Any]:
-        """The sum of its dense part, and a matrix with each replica's place in a row."""
+        """The sum of its dense part, and each replica's place."""
         if parcel.place is None:
             return self._swap(parcel.dense)
         if not self.is_direct:  # The strategy's own all_reduce cannot stand in a condition.
@@ -110,9 +110,9 @@ class Exchange:
         size, replicas = dense.shape[0], self._replicas
         if self.is_direct and replicas == 2 and size <= _GATHER_MOST:
             buffer = dense if place is None else tf.concat([dense, place], 0)
-            both = tf.reshape(self._collective(tf.raw_ops.CollectiveGatherV2, 0, buffer), [2, -1])
-            total = tf.ensure_shape(both[0, :size] + both[1, :size], [size])
-            return total, None if place is None else both[:, size:]
+            both = self._collective(tf.raw_ops.CollectiveGatherV2, 0, buffer)
+            parts = tf.split(both, tf.stack([size, tf.size(buffer) - size] * 2), num=4)
+            return tf.ensure_shape(parts[0] + parts[2], [size]), None if place is None else parts[1::2]
         buffer = dense
         if place is not None:
             around = tf.size(place) * tf.constant([[_replica(), replicas - 1 - _replica()]])
@@ -122,7 +122,7 @@ class Exchange:
         else:
             context = tf.distribute.get_replica_context()
             total = tf.distribute.ReplicaContext.all_reduce(context, "SUM", buffer, self._options)
-        places = None if place is None else tf.reshape(total[size:], [replicas, -1])
+        places = None if place is None else tf.split(total[size:], replicas)
         return tf.ensure_shape(total[:size], [size]), places
 
     def _collective(self, op: Any, kind: int, buffer: Any, **attributes: str) -> Any:
@@ -199,10 +199,7 @@ class _Parcel:
         if not self._tables:
             return found
         all_rows, all_ids = [], []
-        replicas = tf.distribute.get_strategy().num_replicas_in_sync
-        for place, counts in zip(
-            *(tf.unstack(m, replicas) for m in (places, self._counts(places))), strict=True
-        ):
+        for place, counts in zip(places, tf.unstack(self._counts(places), len(places)), strict=True):
             sizes = counts * np.int64(self.widths)
             parts = [self.header, tf.reduce_sum(sizes), 2 * tf.reduce_sum(counts), -1]
             _, rows, ids, _ = tf.split(place, tf.stack(parts), num=4)
@@ -215,7 +212,8 @@ class _Parcel:
         return found
 
     def _counts(self, places: Any) -> Any:
-        return tf.reshape(_whole(places[:, : self.header]), [-1, len(self._tables)])
+        headers = tf.concat([place[: self.header] for place in places], 0)
+        return tf.reshape(_whole(headers), [-1, len(self._tables)])
 
     def _flat(self, tensors: Any, rows: Any = None) -> Any:
         parts = [tf.reshape(tf.cast(each, self._wire), [-1]) for each in tensors]

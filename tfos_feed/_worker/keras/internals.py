@@ -29,6 +29,12 @@ def _losses() -> Any:
     return importlib.import_module("keras.src.losses.loss")
 
 
+def _concrete_function() -> Any:
+    return importlib.import_module(
+        "tensorflow.python.eager.polymorphic_function.concrete_function"
+    ).ConcreteFunction
+
+
 COLLECTIVES = Part(
     "TensorFlow's collective launchers",
     lambda strategy: all(
@@ -53,6 +59,14 @@ LOSS_REDUCTION = Part(
     ),
     "masks, losses of your own and reductions other than the mean are refused",
 )
+FLAT_CALLS = Part(
+    "TensorFlow's flat call of a function",
+    lambda _: (
+        list(inspect.signature(_concrete_function()._call_flat).parameters)[1:]
+        == ["tensor_inputs", "captured_inputs"]
+    ),
+    "each step checks its arguments, and is slower",
+)
 
 
 def missing(strategy: Any, parts: list[Part]) -> list[Part]:
@@ -63,6 +77,11 @@ def missing(strategy: Any, parts: list[Part]) -> list[Part]:
             return False
 
     return [part for part in parts if not is_there(part)]
+
+
+def unchecked(function: Any) -> Callable[..., Any]:
+    """A concrete function of dense tensors, for arguments that are known to fit."""
+    return lambda *args: function._call_flat(tf.nest.flatten(args), function.captured_inputs)
 
 
 def ordering_token(strategy: Any, replica: int) -> Any:

@@ -34,14 +34,15 @@ class OwnBatches:
 
 class _OwnIterator:
     def __init__(self, dataset: Any) -> None:
-        self._dataset = dataset
+        self._dataset, self.spec = dataset, dataset.element_spec
+        self.step: Callable[..., Any] | None = None
 
     @functools.cached_property
     def batches(self) -> Iterator[Any]:
         return iter(self._dataset)
 
     def empty(self) -> Any:
-        return slicing.empty(self._dataset.element_spec)
+        return slicing.empty(self.spec)
 
     def __next__(self) -> Any:
         """For Keras's peek, which needs no rows."""
@@ -62,12 +63,16 @@ class Steps:
                 caveats.refuse_what_is_no_plain_mean(model)
             for text in caveats.of_model(model, self._method, self._replicas):
                 strategy._caution(text)
-        self._step = self._on_replicas(self._replica_step, jit=model.jit_compile and self._replicas == 1)
-        self._ask = self._on_replicas(lambda has_rows: self._exchange.sum([has_rows])[0][0])
-        self._join = self._on_replicas(self._replica_joins)
+        self._jit = model.jit_compile and self._replicas == 1
+        self._step = self._on_replicas(functools.partial(self._replica_step, False), jit=self._jit)
+        self._own_steps: list[tuple[Any, Callable[..., Any]]] = []  # With the spec of their batches.
+        self._ask = self._on_replicas(
+            lambda has_rows: self._exchange.sum([has_rows])[0][0], [tf.TensorSpec([])]
+        )
+        self._join = self._on_replicas(self._replica_joins, [])
         self._catch_up = self._on_replicas(self._finish)
         self._results = self._on_replicas(
-            lambda: self._results_of(self._exchange.sum(self._state())[0]), is_a_step=False
+            lambda: self._results_of(self._exchange.sum(self._state())[0]), [], is_a_step=False
         )
 
     def __call__(self, iterator: Any) -> Any:
@@ -90,25 +95,33 @@ class Steps:
             batch = iterator.get_next_as_optional()
             if not batch.has_value():
                 raise StopIteration
-            return self._step(_without_optionals(batch.get_value()), False)
+            return self._step(_without_optionals(batch.get_value()))
         if not isinstance(iterator, _OwnIterator):
-            return self._step(_without_optionals(next(iterator)), False)
+            return self._step(_without_optionals(next(iterator)))
+        step = iterator.step = iterator.step or self._own_step(iterator.spec)
         if self._replicas == self._local_replicas:
-            return self._step(next(iterator.batches), True)
+            return step(next(iterator.batches))
         batch = next(iterator.batches, None)
         if self._updates is None:
             if not self._ask(tf.constant(float(batch is not None))):
                 raise StopIteration
-            return self._step(iterator.empty() if batch is None else batch, True)
+            return step(iterator.empty() if batch is None else batch)
         if batch is not None:
-            return self._step(batch, True)
+            return step(batch)
         rows, state, sums = self._join()
         if not rows:
             raise StopIteration
         return self._catch_up(state, sums)
 
+    def _own_step(self, spec: Any) -> Callable[..., Any]:
+        """Traced once, for batches of any size."""
+        if not any(spec == known for known, _ in self._own_steps):
+            step = self._on_replicas(functools.partial(self._replica_step, True), [spec], self._jit)
+            self._own_steps.append((spec, step))
+        return next(step for known, step in self._own_steps if spec == known)
+
     def _on_replicas(
-        self, function: Callable[..., Any], jit: bool = False, is_a_step: bool = True
+        self, function: Callable[..., Any], specs: Any = None, jit: bool = False, is_a_step: bool = True
     ) -> Callable[..., Any]:
         """All replicas come to the same value, so the first one's is returned."""
         strategy, link = self._strategy, self._strategy._link
@@ -119,14 +132,25 @@ class Steps:
         def on_replicas(*args: Any) -> Any:
             return strategy.experimental_local_results(strategy.run(function, args))[0]
 
-        compiled = on_replicas
-        if not self._model.run_eagerly:
-            compiled = tf.function(on_replicas, reduce_retracing=True, jit_compile=jit)
+        @functools.cache
+        def compiled() -> Any:
+            if self._model.run_eagerly:
+                return on_replicas
+            traced = tf.function(on_replicas, reduce_retracing=True, jit_compile=jit)
+            if specs is None:
+                return traced
+            concrete = traced.get_concrete_function(*specs)
+            is_dense = all(type(spec) is tf.TensorSpec for spec in tf.nest.flatten(specs))
+            return (
+                internals.unchecked(concrete)
+                if is_dense and internals.FLAT_CALLS not in strategy._missing
+                else concrete
+            )
 
         def call(*args: Any) -> Any:
             link.stepping = label
             try:
-                return compiled(*args)
+                return compiled()(*args)
             finally:
                 link.stepping = None
 
@@ -134,7 +158,7 @@ class Steps:
 
     # The rest runs in each replica.
 
-    def _replica_step(self, batch: Any, is_the_workers: bool) -> Any:
+    def _replica_step(self, is_the_workers: bool, batch: Any) -> Any:
         if is_the_workers:
             batch = slicing.part(batch, local_replica(), self._local_replicas)
         rows, made = tf.cast(slicing.rows(batch), tf.float32), self._exchange.made
@@ -240,15 +264,29 @@ def install() -> None:
 
     for kind in _FUNCTIONS:
         replace_maker(kind)
-    stock_results = keras.Model.get_metrics_result
+    stock_results, stock_reset = keras.Model.get_metrics_result, keras.Model.reset_metrics
+
+    # Outside a replica, TensorFlow runs a collective for each read of a metric's variable, and for each write.
 
     @functools.wraps(stock_results)
     def get_metrics_result(model: Any) -> Any:
-        """Outside a replica, TensorFlow runs a collective for each read of a metric's variable."""
-        ours = [each for each in (model.train_function, model.test_function) if isinstance(each, Steps)]
-        in_a_replica = tf.distribute.has_strategy() and not tf.distribute.in_cross_replica_context()
-        if in_a_replica or not (ours and tf.executing_eagerly()):
-            return stock_results(model)
-        return ours[0].results()
+        steps = _steps_outside_a_replica(model)
+        return steps.results() if steps else stock_results(model)
 
-    keras.Model.get_metrics_result = get_metrics_result
+    @functools.wraps(stock_reset)
+    def reset_metrics(model: Any) -> None:
+        if not _steps_outside_a_replica(model):
+            return stock_reset(model)
+        with keras.StatelessScope() as scope:
+            stock_reset(model)
+        for variable in model.metrics_variables:
+            if (value := scope.get_current_value(variable)) is not None:
+                variable.value.assign(value, read_value=False)
+
+    keras.Model.get_metrics_result, keras.Model.reset_metrics = get_metrics_result, reset_metrics
+
+
+def _steps_outside_a_replica(model: Any) -> Steps | None:
+    in_a_replica = tf.distribute.has_strategy() and not tf.distribute.in_cross_replica_context()
+    ours = (each for each in (model.train_function, model.test_function) if isinstance(each, Steps))
+    return None if in_a_replica or not tf.executing_eagerly() else next(ours, None)

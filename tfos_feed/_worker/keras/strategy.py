@@ -8,16 +8,21 @@ import tensorflow as tf
 
 from tfos_feed._worker import agreement, blame, keras_calls
 from tfos_feed._worker.dataset import is_from_a_feed
-from tfos_feed._worker.keras import gradients, internals, slicing, steps, weighting, writers
+from tfos_feed._worker.keras import embeddings, gradients, internals, slicing, steps, weighting, writers
 from tfos_feed._worker.keras.exchange import Exchange
 from tfos_feed._worker.link import Link
 
 
 class _ForKeras(tf.distribute.Strategy):
     def _set_up(self, link: Link, options: Any, many: bool) -> None:
-        parts = [internals.FIT_FRAMES, internals.LOSS_REDUCTION, *[internals.COLLECTIVES] * many]
+        parts = [
+            internals.FIT_FRAMES,
+            internals.LOSS_REDUCTION,
+            internals.FLAT_CALLS,
+            *[internals.COLLECTIVES] * many,
+        ]
         self._link, self._missing = link, internals.missing(self, parts)
-        if self._missing:
+        if self._missing and not link.rank:
             link.warn(
                 f"TensorFlow {tf.__version__} with Keras {keras.__version__} has changed in ways that this "
                 "tfos_feed does not know. "
@@ -28,6 +33,7 @@ class _ForKeras(tf.distribute.Strategy):
         if internals.LOSS_REDUCTION not in self._missing:
             internals.wrap_loss_reduction(weighting.reduce_loss)
         weighting.mend_batch_normalization()
+        embeddings.install()
         steps.install()
         writers.install()
 

@@ -8,6 +8,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from tfos_feed._worker import keras_calls
 from tfos_feed._worker.keras import internals
 
 _TARGETS = {
@@ -43,24 +44,27 @@ def _take_state_from(model: Any, is_source: bool) -> None:
 @functools.cache
 def install() -> None:
     """Of the workers that name one target, the first writes. What one of them restores, all go on from."""
-    stock = keras.callbacks.CallbackList.on_train_begin
+    kind = keras.callbacks.CallbackList
+    stock_set_model, stock_begin = kind.set_model, kind.on_train_begin
 
-    @functools.wraps(stock)
+    @functools.wraps(stock_set_model)
+    def set_model(callbacks: Any, model: Any) -> None:
+        link = getattr(getattr(model, "distribute_strategy", None), "_link", None)
+        if link and link.in_lockstep and keras_calls.model_starting_to_fit() is model:
+            everyones = link.gather("writers", (link.rank, list(map(_target, callbacks.callbacks))))
+            taken = [each for rank, targets in everyones if rank < link.rank for each in targets if each]
+            callbacks.callbacks = [each for each in callbacks.callbacks if _target(each) not in taken]
+            callbacks._backup_rank = next((rank for rank, targets in everyones if _BACKUP in targets), None)
+        stock_set_model(callbacks, model)
+
+    @functools.wraps(stock_begin)
     def on_train_begin(callbacks: Any, logs: Any = None) -> None:
-        model = callbacks.model
-        strategy = getattr(model, "distribute_strategy", None)
-        link = getattr(strategy, "_link", None)
-        if link is None or not link.in_lockstep:
-            return stock(callbacks, logs)
-        everyones = link.gather("writers", (link.rank, list(map(_target, callbacks.callbacks))))
-        taken = [target for rank, targets in everyones if rank < link.rank for target in targets if target]
-        callbacks.callbacks = [each for each in callbacks.callbacks if _target(each) not in taken]
-        stock(callbacks, logs)
-        keeper = next((rank for rank, targets in everyones if _BACKUP in targets), None)
-        if keeper is not None:
-            epoch = dict(link.gather("backup", (link.rank, internals.first_epoch(model))))[keeper]
+        stock_begin(callbacks, logs)
+        if (source := getattr(callbacks, "_backup_rank", None)) is not None:
+            model, link = callbacks.model, callbacks.model.distribute_strategy._link
+            epoch = dict(link.gather("backup", (link.rank, internals.first_epoch(model))))[source]
             if epoch is not None:
                 internals.set_first_epoch(model, epoch)
-                _take_state_from(model, link.rank == keeper)
+                _take_state_from(model, link.rank == source)
 
-    keras.callbacks.CallbackList.on_train_begin = on_train_begin
+    kind.set_model, kind.on_train_begin = set_model, on_train_begin
