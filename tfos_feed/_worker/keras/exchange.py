@@ -185,7 +185,7 @@ class _Parcel:
 
     def needed(self, places: Any) -> Any:
         """The size of the largest place, had none been cut off."""
-        sizes = self._counts(places) * (np.int64(self.widths) + 2)
+        sizes = self._counts(places) * (np.array(self.widths, np.int64) + 2)
         return self.header + tf.reduce_max(tf.reduce_sum(sizes, 1))
 
     def values(self, total: Any) -> dict[int, Any]:
@@ -200,7 +200,7 @@ class _Parcel:
             return found
         all_rows, all_ids = [], []
         for place, counts in zip(places, tf.unstack(self._counts(places), len(places)), strict=True):
-            sizes = counts * np.int64(self.widths)
+            sizes = counts * np.array(self.widths, np.int64)
             parts = [self.header, tf.reduce_sum(sizes), 2 * tf.reduce_sum(counts), -1]
             _, rows, ids, _ = tf.split(place, tf.stack(parts), num=4)
             all_rows.append(tf.split(scaled(rows), sizes, num=len(self._tables)))
