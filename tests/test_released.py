@@ -1,0 +1,59 @@
+"""What a release wrote still opens, and what it offered is still there."""
+
+import json
+import shutil
+import sys
+
+import numpy as np
+import pytest
+import released_programs
+from programs import ROOT, read_ids, regression_rows
+
+from tfos_feed import TFCluster, dfutil, testing
+from tfos_feed.pipeline import TFEstimator, TFModel
+
+RELEASES = sorted(folder for folder in (ROOT / "tests/released").iterdir() if folder.is_dir())
+
+pytestmark = pytest.mark.parametrize("release", RELEASES, ids=lambda folder: folder.name)
+
+
+def test_a_checkpoint_folder_resumes(sc, tmp_path, release):
+    folder = shutil.copytree(release / "checkpoints", tmp_path / "checkpoints")
+    cluster = TFCluster.run(sc, released_programs.fit, {"rate": 0.1}, 1, checkpoint_dir=folder)
+    report = cluster.train(sc.parallelize(regression_rows(16), 1), 3)
+    [(restored, epochs)] = report.results
+    with np.load(release / "checkpoints/epoch-000002/state.npz") as state:
+        assert restored == [state[name].tolist() for name in state.files]
+    assert (report.resumed_from, epochs) == (2, [2])
+
+
+def test_a_saved_model_scores(spark, release):
+    scored = TFModel.load(str(release / "model")).transform(spark.range(2).selectExpr("double(id) AS v"))
+    assert [row.out for row in scored.collect()] == [12, 13]
+
+
+@pytest.mark.parametrize("name", ["estimator", f"estimator-{sys.implementation.cache_tag}"])
+def test_a_saved_estimator_fits(spark, tmp_path, release, name):
+    if not (release / name).exists():
+        pytest.skip("A function that is pickled by value opens only in the Python that wrote it.")
+    estimator, frame = TFEstimator.load(str(release / name)), spark.range(3).selectExpr("double(id) AS v")
+    assert (estimator.getBatchSize(), estimator.getExportDir()) == (3, "export")
+    if name == "estimator":
+        assert estimator.train_fn.args[0].items() <= released_programs.public_names().items()
+    scored = estimator.setExportDir(tmp_path).fit(frame).transform(frame)
+    assert [row.out for row in scored.collect()] == [6, 7, 8]
+
+
+@pytest.mark.parametrize("name", ["tfrecords-plain", "tfrecords-gzip"])
+def test_tfrecords_load(sc, release, name):
+    frame = dfutil.loadTFRecords(sc, release / name).select("id", "x", "name", "raw", "items")
+    assert list(map(tuple, frame.collect())) == released_programs.ROWS
+
+
+def test_every_public_name_keeps_its_parameters(sc, release):
+    report = TFCluster.run(sc, read_ids, {"batch_size": 1}, 1).train(sc.range(1))
+    now = testing.run_in_process(lambda _, ctx: released_programs.surface(ctx, report), None, [0])
+    for name, before in json.loads((release / "names.json").read_text()).items():
+        assert name in now
+        kept, added = (now[name] or [])[: len(before or [])], (now[name] or [])[len(before or []) :]
+        assert kept == (before or []) and all("=" in parameter for parameter in added), name
