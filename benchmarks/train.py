@@ -193,7 +193,7 @@ def pauses(args: tuple[bool, float], ctx: Any) -> list[float]:
         )
     callback = keras.callbacks.LambdaCallback(
         on_epoch_begin=lambda *_: begins.append(len(ends)),
-        on_train_batch_end=lambda *_: ends.append(time.time()),
+        on_train_batch_end=lambda batch, logs: ends.append(time.time()),
     )
     model.fit(dataset, epochs=2 + REPEATS, callbacks=[callback], shuffle=False, verbose=0)
     return [imported - began, ends[0] - began, statistics.median(ends[n] - ends[n - 1] for n in begins[2:])]
