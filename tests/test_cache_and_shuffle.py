@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from programs import assert_exact, counting, read_ids
 
 from tfos_feed import DataError, TFCluster, testing
-from tfos_feed._worker import batching
+from tfos_feed._worker.batches import shuffling
 
 
 def blocks_of(sizes):
@@ -18,7 +18,7 @@ def blocks_of(sizes):
 @given(st.lists(st.integers(1, 40), min_size=1, max_size=8), st.integers(1, 60))
 def test_a_shuffle_buffer_loses_no_row_and_looks_no_further_than_its_size(sizes, size):
     out = np.concatenate(
-        [b[0] for b in batching.shuffled(blocks_of(sizes), lambda: [()], size, np.random.default_rng(0))]
+        [b[0] for b in shuffling.shuffled(blocks_of(sizes), lambda: [()], size, np.random.default_rng(0))]
     )
     assert sorted(out) == list(range(sum(sizes)))
     assert all(row < place + size for place, row in enumerate(out))
@@ -28,7 +28,7 @@ def test_memory_is_bounded_in_a_full_shuffle_of_objects(tmp_path):
     blocks = ([np.array([bytes([n]) * 1000] * 2, object)] for n in range(200))
     rng = np.random.default_rng(0)
     out = [
-        block[0] for block in batching.fully_shuffled(blocks, lambda: [()], 400, 40_000, str(tmp_path), rng)
+        block[0] for block in shuffling.fully_shuffled(blocks, lambda: [()], 400, 40_000, str(tmp_path), rng)
     ]
     assert (
         sorted(row[0] for rows in out for row in rows) == sorted([*range(200)] * 2)
@@ -39,7 +39,7 @@ def test_memory_is_bounded_in_a_full_shuffle_of_objects(tmp_path):
 def test_a_full_shuffle_mixes_rows_that_do_not_fit_in_memory(tmp_path):
     rng = np.random.default_rng(0)
     blocks = list(
-        batching.fully_shuffled(blocks_of([1000] * 20), lambda: [()], 20_000, 20_000, str(tmp_path), rng)
+        shuffling.fully_shuffled(blocks_of([1000] * 20), lambda: [()], 20_000, 20_000, str(tmp_path), rng)
     )
     out = np.concatenate([block[0] for block in blocks])
     assert sorted(out) == list(range(20_000)) and max(block[0].nbytes for block in blocks) <= 20_000

@@ -217,7 +217,7 @@ def test_twenty_trials_do_not_grow_the_driver(sc, caplog):
     from programs import read_ids
 
     from tfos_feed import TFCluster
-    from tfos_feed._driver.coordinator import Coordinator
+    from tfos_feed._driver.coordinator.monitor import Coordinator
 
     def trial():
         TFCluster.run(sc, read_ids, {"batch_size": 8}, 1).train(sc.parallelize(range(9), 1))

@@ -10,7 +10,8 @@ import pytest
 from programs import assert_healthy
 
 from tfos_feed import TFCluster
-from tfos_feed._driver import console, watchdog
+from tfos_feed._driver import console
+from tfos_feed._driver.coordinator import watchdog
 
 
 @pytest.mark.parametrize("name", faults.TABLE)

@@ -10,7 +10,7 @@ import pytest
 from keras_options import BATCH, CASES, Case, assert_same, in_one_process, on_workers
 
 from tfos_feed import ClusterError, TFCluster
-from tfos_feed._driver import watchdog
+from tfos_feed._driver.coordinator import watchdog
 
 # Those that take another way through a step when a worker has several replicas.
 WITH_REPLICAS = ["global_clipnorm", "a mask", "repeated ids under Adam", "synchronised BatchNormalization"]

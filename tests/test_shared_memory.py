@@ -18,12 +18,12 @@ from tfos_feed._core import dealing, nest
 from tfos_feed._core.inbox import Stripe
 from tfos_feed._core.messages import Form
 from tfos_feed._feeder import chunks
-from tfos_feed._node.lender import Lender
 from tfos_feed._node.manager import NodeManager
-from tfos_feed._wire import slots, transport
+from tfos_feed._node.shared_memory import Lender
+from tfos_feed._wire import shared_memory, transport
 from tfos_feed._wire.frames import Payload
 from tfos_feed._wire.rpc import Client, Server
-from tfos_feed._wire.slots import Placed, Room
+from tfos_feed._wire.shared_memory import Placed, Room
 
 MIB = 1 << 20
 
@@ -106,7 +106,7 @@ class Node:
         return self._stack.enter_context(Client(address or self._local, b"key", 10))
 
     def put(self, feeder, partition, slot=None):
-        room = Room(slots.attach(feeder, writable=True), slot) if slot else Room()
+        room = Room(shared_memory.attach(feeder, writable=True), slot) if slot else Room()
         payload = room.refer(Payload.of(room.join([np.full(100_000, partition, np.uint8)])))
         return feeder.call("put", 1, Stripe(partition, 0, 100_000, 0, 100_000, payload)).slot
 
@@ -123,7 +123,7 @@ def test_a_slot_has_one_user_at_a_time_and_always_comes_back(tmp_path, monkeypat
         assert node.put(first, 1, slot) is None
         [_, (_, placed)], _ = worker.call("take", 1)
         assert node.put(second, 0) is None
-        assert (placed.open(slots.attach(worker, writable=False)) == 1).all()
+        assert (placed.open(shared_memory.attach(worker, writable=False)) == 1).all()
         worker.call("give_back", placed.slot)
         assert node.put(second, 0) == slot
 

@@ -15,7 +15,7 @@ from tfos_feed._core import dealing, steps
 from tfos_feed._core.inbox import Inbox, Stripe
 from tfos_feed._core.messages import Form, Round, Tally
 from tfos_feed._core.passes import Schedule
-from tfos_feed._worker import batching
+from tfos_feed._worker.batches import batching
 
 ROUND, FORM = Round(1, "input", 2), Form()
 

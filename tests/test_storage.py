@@ -61,7 +61,7 @@ def test_a_failed_block_or_a_worker_killed_while_publishing_leaves_the_earlier_c
 
 
 def test_the_way_up_from_a_new_folder_ends_at_the_root():
-    from tfos_feed._driver.transfers import _parent
+    from tfos_feed._driver.storage.publication import _parent
 
     assert [_parent(uri) for uri in ("hdfs://nn:8020/a", "hdfs://nn:8020/", "file:/a/b")] == [
         "hdfs://nn:8020/",

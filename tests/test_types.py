@@ -15,15 +15,15 @@ from pyspark.ml.linalg import Vectors, VectorUDT
 from pyspark.sql import Row, types
 
 from tfos_feed import DataError, TFCluster, testing
+from tfos_feed._columns import arrays, from_rows
 from tfos_feed._core import dealing
 from tfos_feed._core.messages import Form
 from tfos_feed._core.steps import plan
 from tfos_feed._feeder import chunks
-from tfos_feed._wire import columns, from_rows
-from tfos_feed._wire.slots import Room
-from tfos_feed._worker import batching
-from tfos_feed._worker.request import Request
-from tfos_feed._worker.shaping import Shaper, in_slices
+from tfos_feed._wire.shared_memory import Room
+from tfos_feed._worker.batches import batching
+from tfos_feed._worker.batches.options import Request
+from tfos_feed._worker.batches.shaping import Shaper, in_slices
 
 
 def unbatch(batch):
@@ -272,7 +272,7 @@ def test_a_partition_of_only_nulls_does_not_decide_what_later_rows_become():
     assert in_partitions([None], [[1, 2]], fill_null=[0, 0]) == [[0, 0], [1, 2]]
     assert in_partitions([None], [moment], [None], fill_null=0, dtypes="int64") == [0, moment.item(), 0]
     far = np.datetime64("9999-01-01")  # No one unit holds both.
-    assert list(columns.concat([np.array([moment]), np.array([far])], ())) == [moment, far]
+    assert list(arrays.concat([np.array([moment]), np.array([far])], ())) == [moment, far]
 
 
 NANOSECONDS = {"D": 86_400 * 10**9, "s": 10**9, "ms": 10**6, "us": 10**3, "ns": 1}
@@ -283,7 +283,7 @@ NANOSECONDS = {"D": 86_400 * 10**9, "s": 10**9, "ms": 10**6, "us": 10**3, "ns": 
     st.lists(st.tuples(st.integers(1 - 2**63, 2**63 - 1), st.sampled_from(list(NANOSECONDS))), min_size=2),
 )
 def test_times_of_different_units_keep_their_values(kind, times):
-    joined = columns.concat([np.array([kind(count, unit)]) for count, unit in times], ())
+    joined = arrays.concat([np.array([kind(count, unit)]) for count, unit in times], ())
     got = [int(time.astype(np.int64)) * NANOSECONDS[np.datetime_data(time.dtype)[0]] for time in joined]
     assert got == [count * NANOSECONDS[unit] for count, unit in times]
 

@@ -2,8 +2,8 @@
 
 from typing import Any, NoReturn
 
-from tfos_feed._worker import blame as _blame
 from tfos_feed._worker import context as _context
+from tfos_feed._worker import exceptions as _exceptions
 from tfos_feed._worker.feed import DataFeed
 
 __all__ = ["DataFeed", "hdfs_path", "release_port"]
@@ -20,8 +20,8 @@ def release_port(ctx: Any) -> None:
 
 
 def start_cluster_server(ctx: Any, num_gpus: int = 1, rdma: bool = False) -> NoReturn:
-    raise NotImplementedError(_blame.ESTIMATOR_IS_GONE)
+    raise NotImplementedError(_exceptions.ESTIMATOR_IS_GONE)
 
 
 def export_saved_model(*args: Any, **kwargs: Any) -> NoReturn:
-    raise NotImplementedError(_blame.SESSIONS_ARE_GONE)
+    raise NotImplementedError(_exceptions.SESSIONS_ARE_GONE)

@@ -8,18 +8,19 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
+from tfos_feed._columns import from_rows
 from tfos_feed._core.messages import Form, Name, Offer, WorkerSetup
 from tfos_feed._core.options import ClusterOptions
-from tfos_feed._driver import outcome
-from tfos_feed._driver.checkpoints import Checkpoints
-from tfos_feed._driver.coordinator import Coordinator, Site
-from tfos_feed._driver.feeding import TrainCall
-from tfos_feed._driver.sources import FeedTask
-from tfos_feed._driver.storage import Storage
+from tfos_feed._driver import exceptions
+from tfos_feed._driver.coordinator.feeding import TrainCall
+from tfos_feed._driver.coordinator.monitor import Coordinator, Site
+from tfos_feed._driver.spark.sources import FeedTask
+from tfos_feed._driver.storage.checkpoints import Checkpoints
+from tfos_feed._driver.storage.filesystems import Storage
 from tfos_feed._feeder import chunks, training
-from tfos_feed._node.lender import Lender
 from tfos_feed._node.manager import NodeManager
-from tfos_feed._wire import from_rows, transport
+from tfos_feed._node.shared_memory import Lender
+from tfos_feed._wire import transport
 from tfos_feed._wire.rpc import Client, Server
 from tfos_feed._worker.context import Context
 from tfos_feed._worker.link import Link
@@ -75,7 +76,7 @@ def run(map_fun: Callable[[Any, Any], Any], tf_args: Any, rows: list[Any], num_e
             # A failure of the feed reaches `map_fun` as a closed connection, or wrapped by TensorFlow.
             cause = coordinator.hub.cause
             if link.reported or cause:
-                raise link.reported or outcome.to_error(cause, []) from None  # type: ignore[arg-type]
+                raise link.reported or exceptions.to_error(cause, []) from None  # type: ignore[arg-type]
             raise
 
 

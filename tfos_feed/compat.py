@@ -13,7 +13,7 @@ def export_saved_model(model: Any, export_dir: str | os.PathLike[str], is_chief:
     if Context._current is not None:
         place = Context._current._output_dir(os.fspath(export_dir), is_chief)
     else:
-        from tfos_feed._driver.transfers import output_dir
+        from tfos_feed._driver.storage.publication import output_dir
 
         place = output_dir(os.fspath(export_dir), is_chief)
     with place as folder:

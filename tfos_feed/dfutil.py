@@ -10,12 +10,13 @@ from typing import Any
 
 from pyspark.sql import Row, SparkSession, types
 
-from tfos_feed._driver import coordinator as _coordinator
-from tfos_feed._driver import spark as _spark
-from tfos_feed._driver.hub import log as _log
-from tfos_feed._driver.storage import Storage
-from tfos_feed._driver.transfers import Publication, Transfers
-from tfos_feed._feeder import examples as _examples
+from tfos_feed._core.log import log as _log
+from tfos_feed._driver.coordinator import monitor as _monitor
+from tfos_feed._driver.spark import context as _context
+from tfos_feed._driver.storage.file_server import Transfers
+from tfos_feed._driver.storage.filesystems import Storage
+from tfos_feed._driver.storage.publication import Publication
+from tfos_feed._tasks import tfrecords as _tfrecords
 from tfos_feed.errors import DataError
 
 __all__ = ["fromTFExample", "infer_schema", "isLoadedDF", "loadTFRecords", "saveAsTFRecords", "toTFExample"]
@@ -27,7 +28,7 @@ def saveAsTFRecords(df: Any, output_dir: str | os.PathLike[str], *, compression:
     """Writes part files into a folder that is new or empty. `compression` is None or "gzip"."""
     if compression not in (None, "gzip"):
         raise ValueError(f"compression must be None or 'gzip', not {compression!r}.")
-    sc, encode = _spark.context_of(df.sparkSession), _examples.encoder(df.dtypes)
+    sc, encode = _context.context_of(df.sparkSession), _tfrecords.encoder(df.dtypes)
     storage, key = Storage(sc), secrets.token_bytes(32)
     fs, target = storage.resolve(os.fspath(output_dir))
     if (found := fs.stat(target)) and (not found.is_folder or fs.list(target)):
@@ -37,10 +38,10 @@ def saveAsTFRecords(df: Any, output_dir: str | os.PathLike[str], *, compression:
             "A tf.train.Example has only 32-bit floats, so the columns %s are rounded to those.", doubles
         )
     with contextlib.closing(Publication(storage, target)) as publication:
-        server, address = _coordinator.listen(*_spark.driver_hosts(sc), key, Transfers(storage))
+        server, address = _monitor.listen(*_context.driver_hosts(sc), key, Transfers(storage))
         with contextlib.closing(server):
             write = partial(
-                _examples.write, address, key, f"{publication.scratch}/attempts", encode, bool(compression)
+                _tfrecords.write, address, key, f"{publication.scratch}/attempts", encode, bool(compression)
             )
             # Only the attempts that Spark counts as the successful ones are taken.
             for path in df.rdd.mapPartitionsWithIndex(write).collect():
@@ -51,20 +52,20 @@ def saveAsTFRecords(df: Any, output_dir: str | os.PathLike[str], *, compression:
 
 def loadTFRecords(sc: Any, input_dir: str | os.PathLike[str], binary_features: Collection[str] = ()) -> Any:
     """Reads a file, folder or glob, gzipped or not. Every record is checked, and counts for the schema."""
-    sc = _spark.context_of(sc)
+    sc = _context.context_of(sc)
     files = sc.binaryFiles(os.fspath(input_dir), sc.defaultParallelism)
-    features: dict[str, _examples.Feature] = {}
-    for seen in files.map(partial(_examples.survey, list(binary_features))).collect():
+    features: dict[str, _tfrecords.Feature] = {}
+    for seen in files.map(partial(_tfrecords.survey, list(binary_features))).collect():
         if isinstance(seen, DataError):
             raise seen
         try:
-            _examples.merge(features, seen)
+            _tfrecords.merge(features, seen)
         except DataError as error:
             raise DataError(f"In {input_dir}, {error}.") from None
     if not features:
         raise DataError(f"There are no records in {input_dir}.")
     features = dict(sorted(features.items()))
-    rows = files.flatMap(partial(_examples.rows, features))
+    rows = files.flatMap(partial(_tfrecords.rows, features))
     df = SparkSession.builder.getOrCreate().createDataFrame(rows, _schema(features), verifySchema=False)
     _loaded.add(df)
     return df
@@ -77,7 +78,7 @@ def isLoadedDF(df: Any) -> bool:
 
 def toTFExample(dtypes: Sequence[tuple[str, str]]) -> Callable[[Iterable[Any]], list[tuple[bytearray, None]]]:
     """For `mapPartitions`: rows of these `df.dtypes` to pairs of a serialised Example and None."""
-    encode = _examples.encoder(dtypes)
+    encode = _tfrecords.encoder(dtypes)
     return lambda rows: [(bytearray(encode(row)), None) for row in rows]
 
 
@@ -85,18 +86,18 @@ def fromTFExample(iter: Iterable[Any], binary_features: Collection[str] = ()) ->
     """For `mapPartitions`: the reverse of `toTFExample`. A feature with one value gives that value."""
     rows = []
     for record, *_ in iter:
-        example = _examples.parse(record)
-        features = dict(sorted(_examples.features_of(example, binary_features).items()))
-        rows.append(Row(**dict(zip(features, _examples.values_of(example, features), strict=True))))
+        example = _tfrecords.parse(record)
+        features = dict(sorted(_tfrecords.features_of(example, binary_features).items()))
+        rows.append(Row(**dict(zip(features, _tfrecords.values_of(example, features), strict=True))))
     return rows
 
 
 def infer_schema(example: Any, binary_features: Collection[str] = ()) -> types.StructType:
     """The schema of one `tf.train.Example`, with its features in sorted order."""
-    return _schema(dict(sorted(_examples.features_of(example, binary_features).items())))
+    return _schema(dict(sorted(_tfrecords.features_of(example, binary_features).items())))
 
 
-def _schema(features: dict[str, _examples.Feature]) -> types.StructType:
+def _schema(features: dict[str, _tfrecords.Feature]) -> types.StructType:
     schema = types.StructType()
     numbers: dict[Any, Any] = {"int64_list": types.LongType(), "float_list": types.DoubleType()}
     for name, feature in features.items():

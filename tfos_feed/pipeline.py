@@ -14,12 +14,9 @@ from pyspark.ml.util import MLReadable, MLReader, MLWritable, MLWriter
 
 from tfos_feed import TFCluster
 from tfos_feed._core import options as _options
-from tfos_feed._driver import models as _models
-from tfos_feed._driver import sources as _sources
-from tfos_feed._driver import stages as _stages
-from tfos_feed._driver import storage as _storage
-from tfos_feed._driver import transfers as _transfers
-from tfos_feed._driver.params import (
+from tfos_feed._driver.ml import models as _models
+from tfos_feed._driver.ml import persistence as _persistence
+from tfos_feed._driver.ml.params import (
     HasBatchSize,
     HasClusterSize,
     HasEpochs,
@@ -40,6 +37,9 @@ from tfos_feed._driver.params import (
     HasTFRecordDir,
     _param,
 )
+from tfos_feed._driver.spark import sources as _sources
+from tfos_feed._driver.storage import filesystems as _filesystems
+from tfos_feed._driver.storage import publication as _publication
 
 
 class Namespace:
@@ -86,11 +86,11 @@ class TFParams(Params):
 
 class _Saved(MLReadable[Any], MLWritable):
     def write(self) -> MLWriter:
-        return _stages.Writer(self)
+        return _persistence.Writer(self)
 
     @classmethod
     def read(cls) -> MLReader[Any]:
-        return _stages.Reader(cls)
+        return _persistence.Reader(cls)
 
 
 class TFEstimator(
@@ -153,7 +153,7 @@ class TFEstimator(
         _models.check_columns(dataset, args.input_mapping)
         for name in ("export_dir", "model_dir"):
             if getattr(args, name):
-                _transfers.check_writable(_storage.Storage(sc), getattr(args, name), name)
+                _publication.check_writable(_filesystems.Storage(sc), getattr(args, name), name)
         names = sorted(args.input_mapping)
         rows = _sources.by_position(dataset, [dataset.columns.index(name) for name in names]).toDF(*names)
         roles = {"driver_ps_nodes": args.driver_ps_nodes, "master_node": args.master_node}

@@ -10,17 +10,19 @@ from types import TracebackType
 from typing import Any
 
 from tfos_feed._core import options as checks
+from tfos_feed._core.log import NOTICE_SECONDS, log
 from tfos_feed._core.options import ClusterOptions
 from tfos_feed._core.placement import host_port
 from tfos_feed._core.report import TrainReport
-from tfos_feed._driver import launcher, shipping, sources, spark, streams
+from tfos_feed._driver import launcher, pickling
 from tfos_feed._driver.attempts import Attempts, OnReport
-from tfos_feed._driver.checkpoints import Checkpoints
-from tfos_feed._driver.coordinator import Site
-from tfos_feed._driver.feeding import TrainCall
-from tfos_feed._driver.hub import NOTICE_SECONDS, log
-from tfos_feed._driver.jobs import callers_properties
-from tfos_feed._driver.storage import Storage
+from tfos_feed._driver.coordinator.feeding import TrainCall
+from tfos_feed._driver.coordinator.monitor import Site
+from tfos_feed._driver.spark import context as spark
+from tfos_feed._driver.spark import sources, streams
+from tfos_feed._driver.spark.jobs import callers_properties
+from tfos_feed._driver.storage.checkpoints import Checkpoints
+from tfos_feed._driver.storage.filesystems import Storage
 from tfos_feed.errors import ClusterError
 
 _STRAGGLER_SECONDS = 2.0
@@ -34,7 +36,7 @@ def start(sc: Any, map_fun: Callable[[Any, Any], Any], tf_args: Any, options: Cl
         raise TypeError(f"map_fun must be a function of (args, ctx), not {map_fun!r}.")
     launcher.node_ports(options.env)
     patience = spark.heartbeat_timeout()
-    program, broadcasts = shipping.pack(sc, map_fun, tf_args)
+    program, broadcasts = pickling.pack(sc, map_fun, tf_args)
     storage = Storage(sc)
     checkpoints = Checkpoints(storage, options.checkpoint_dir, tf_args, options.resume)
     if any(not cluster._attempts.coordinator.hub.ending for cluster in _open):
@@ -121,7 +123,7 @@ class TFCluster:
         if isinstance(source, streams.StreamSource):
             coordinator.on_end.append(source.end)
         self._wait(lambda now: stream or self._train_is_over(now, feed_timeout))
-        return attempts.report
+        return attempts.reporting.report
 
     def inference(self, dataRDD: Any, feed_timeout: float = 600, qname: str = "input") -> Any:
         """A lazy RDD with one result for each row, in the rows' order."""
@@ -180,7 +182,7 @@ class TFCluster:
             raise ClusterError(
                 "This cluster has been shut down, or has failed. Start another with TFCluster.run."
             )
-        if self._site.sc._jsc is None:
+        if spark.is_stopped(self._site.sc):
             self._wait(lambda now: False)
 
     def _wait(self, enough: Callable[[float], object]) -> None:

@@ -9,12 +9,12 @@ from typing import Any
 
 from tfos_feed._core import placement
 from tfos_feed._core.failures import Failure
+from tfos_feed._core.log import NOTICE_SECONDS, log
 from tfos_feed._core.messages import NodeSettings, Role
 from tfos_feed._core.options import port_range
-from tfos_feed._driver import spark
-from tfos_feed._driver.coordinator import Coordinator
-from tfos_feed._driver.hub import NOTICE_SECONDS, log
-from tfos_feed._driver.jobs import Job, callers_properties
+from tfos_feed._driver.coordinator.monitor import Coordinator
+from tfos_feed._driver.spark import context as spark
+from tfos_feed._driver.spark.jobs import Job, callers_properties
 from tfos_feed._version import VERSION
 
 _NODE_PORTS = ("TFOS_NODE_PORT", "TENSORFLOW_PORT", "TENSORBOARD_PORT")
@@ -41,10 +41,10 @@ def _launch_task(settings: NodeSettings, broadcasts: dict[int, Any]) -> Callable
 
         where = f"The executor on {socket.gethostname()} ({sys.executable})"
         try:
-            import tfos_feed
+            from tfos_feed._version import VERSION as theirs
 
-            if tfos_feed.__version__ != version:
-                yield f"{where} has tfos_feed version {tfos_feed.__version__}, and the driver has {version}."
+            if theirs != version:
+                yield f"{where} has tfos_feed version {theirs}, and the driver has {version}."
                 return
             from tfos_feed._node.launch import in_task
         except ImportError as error:

@@ -13,13 +13,13 @@ from typing import Any
 
 import numpy as np
 
+from tfos_feed._columns import arrays, from_rows, packing
+from tfos_feed._columns.sizes import Scale
 from tfos_feed._core import nest
 from tfos_feed._core.messages import Form, Name
 from tfos_feed._core.options import MAX_ROW_BYTES
-from tfos_feed._wire import columns, compact, from_rows
 from tfos_feed._wire.frames import Payload
-from tfos_feed._wire.sizes import Scale
-from tfos_feed._wire.slots import Room
+from tfos_feed._wire.shared_memory import Room
 from tfos_feed.errors import DataError
 
 _FIRST_BYTES = 64 << 10  # Small at first, so that the first batch comes soon.
@@ -47,7 +47,7 @@ class Chunk:
         if extra is not None:
             pieces.append(pieces[-1])
             places.append(slice(extra - before, extra - before + 1))
-        made = (compact.rows_of(list(zip(c, places, strict=True)), room) for c in zip(*pieces, strict=True))
+        made = (packing.rows_of(list(zip(c, places, strict=True)), room) for c in zip(*pieces, strict=True))
         return rows, Payload.of(nest.transform(lambda *_: next(made), self.content[0]))
 
 
@@ -123,7 +123,7 @@ def _converted(pieces: Iterable[tuple[list[Any], bool, bool]], form: Form) -> It
     for piece, ends_chunk, last in pieces:
         if piece:
             content = from_rows.convert(piece, form)
-            before, kinds = kinds, [(path, columns.kind_of(column)) for path, column in nest.leaves(content)]
+            before, kinds = kinds, [(path, arrays.kind_of(column)) for path, column in nest.leaves(content)]
             if held and kinds != before:
                 yield Chunk(sum(sizes), held, False, sizes)
                 held, sizes = [], []
@@ -140,15 +140,15 @@ def of_arrow(
 ) -> Iterator[Chunk]:
     import pyarrow as pa
 
-    from tfos_feed._wire import from_arrow
+    from tfos_feed._columns import from_arrow
 
     def cut(table: Any, last: bool) -> Chunk:
-        arrays = [c.chunk(0) if c.num_chunks == 1 else c.combine_chunks() for c in table.columns]
+        joined = [c.chunk(0) if c.num_chunks == 1 else c.combine_chunks() for c in table.columns]
         content = {
-            name: compact.Binary(array)
+            name: packing.Binary(array)
             if from_arrow.is_plain_binary(array)
             else from_arrow.convert(array, (name,), form.nulls)
-            for name, array in zip(names, arrays, strict=True)
+            for name, array in zip(names, joined, strict=True)
         }
         return Chunk(len(table), [content], last, [len(table)])
 

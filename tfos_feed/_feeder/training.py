@@ -11,9 +11,9 @@ from tfos_feed._core.inbox import Stripe
 from tfos_feed._core.messages import RUN_PROPERTY, Address, Form, Name, Route
 from tfos_feed._feeder import chunks
 from tfos_feed._feeder.chunks import Chunk
-from tfos_feed._wire import slots, transport
+from tfos_feed._wire import shared_memory, transport
 from tfos_feed._wire.rpc import Client
-from tfos_feed._wire.slots import Room, Slot
+from tfos_feed._wire.shared_memory import Room, Slot
 from tfos_feed.errors import DataError
 
 _YOUNG_OBJECTS = 2000  # The default from Python 3.13 on.
@@ -114,7 +114,7 @@ class _Dealer:
         if slot and rank not in self._memory:
             self._memory[rank] = None
             with suppress(MemoryError):
-                self._memory[rank] = slots.attach(self._nodes[rank], writable=True)
+                self._memory[rank] = shared_memory.attach(self._nodes[rank], writable=True)
         return Room(self._memory[rank], slot) if slot and self._memory[rank] else Room()
 
     def _ask_all(self, name: str) -> None:

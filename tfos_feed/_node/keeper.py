@@ -19,9 +19,9 @@ import traceback
 
 import psutil
 
+from tfos_feed._host import libc
 from tfos_feed._node.launch import Setup
 from tfos_feed._node.supervisor import Supervisor
-from tfos_feed._wire import libc
 from tfos_feed._wire.rpc import Client
 
 _TERM_SECONDS = 0.5

@@ -16,7 +16,7 @@ import psutil
 
 from tfos_feed._core import placement
 from tfos_feed._core.messages import NodeSettings, Offer, Role
-from tfos_feed._wire.gpus import host_gpus
+from tfos_feed._host.gpus import host_gpus
 from tfos_feed._wire.rpc import Client
 
 CONNECT_SECONDS = 15.0

@@ -15,8 +15,8 @@ from typing import Any
 
 from tfos_feed._core.inbox import Answer, Inbox, Item, Stripe
 from tfos_feed._core.messages import NodeStatus, Round
-from tfos_feed._node.lender import Lender
-from tfos_feed._node.scoring import ScoringDesk
+from tfos_feed._node.inference import ScoringDesk
+from tfos_feed._node.shared_memory import Lender
 from tfos_feed._wire import frames, spool
 from tfos_feed._wire.queues import QueueService
 from tfos_feed._wire.rpc import Peer, remote

@@ -16,10 +16,10 @@ from tfos_feed._core.failures import Failure
 from tfos_feed._core.messages import BEAT, Address
 from tfos_feed._core.options import port_range
 from tfos_feed._node.launch import CONNECT_SECONDS, Setup
-from tfos_feed._node.lender import Lender
 from tfos_feed._node.manager import NodeManager
 from tfos_feed._node.output import Output
 from tfos_feed._node.process import WorkerProcess
+from tfos_feed._node.shared_memory import Lender
 from tfos_feed._node.tensorboard import TensorBoard
 from tfos_feed._wire import transport
 from tfos_feed._wire.rpc import Client, Pool, Server

@@ -1,1 +1,1 @@
-"""What the processes share to talk: the authenticated transport, and the encodings of rows."""
+"""What moves bytes between the processes: the authenticated transport, shared memory and files."""

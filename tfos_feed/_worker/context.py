@@ -10,9 +10,9 @@ import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar, NoReturn
 
-from tfos_feed._wire import files
+from tfos_feed._wire import file_client
 from tfos_feed._wire.frames import Payload
-from tfos_feed._worker.blame import ESTIMATOR_IS_GONE, SESSIONS_ARE_GONE
+from tfos_feed._worker.exceptions import ESTIMATOR_IS_GONE, SESSIONS_ARE_GONE
 from tfos_feed._worker.feed import DataFeed, WorkerManager
 from tfos_feed._worker.link import Link
 
@@ -78,7 +78,7 @@ class Context:
 
     def local_model(self, model: Any) -> Any:
         """A copy outside the strategy, which one worker alone can evaluate or predict with."""
-        from tfos_feed._worker.local_model import copy_outside_strategy
+        from tfos_feed._worker.keras.local_model import copy_outside_strategy
 
         return copy_outside_strategy(model, self._link.setup.folder)
 
@@ -92,7 +92,9 @@ class Context:
         """A local copy of a file or folder that Spark can read. It lasts as long as the node."""
         link = self._link
         with link.coordinator.connect() as client:
-            return files.download(client, os.fspath(uri), tempfile.mkdtemp(dir=link.setup.folder), link.tick)
+            return file_client.download(
+                client, os.fspath(uri), tempfile.mkdtemp(dir=link.setup.folder), link.tick
+            )
 
     def report(self, values: Mapping[str, Any]) -> bool:
         """Sends a dict to the driver's `on_report`. False once the driver has stopped the training."""
@@ -108,13 +110,13 @@ class Context:
 
     def report_callback(self) -> Any:
         """A Keras callback that reports each epoch's logs, and ends `fit` when the driver says so."""
-        from tfos_feed._worker.callbacks import ReportCallback
+        from tfos_feed._worker.keras.report_callback import ReportCallback
 
         return ReportCallback(self._link, self.report)
 
     def checkpoint_callback(self) -> Any:
         """A Keras callback that saves to, and resumes from, `checkpoint_dir`."""
-        from tfos_feed._worker.callbacks import CheckpointCallback
+        from tfos_feed._worker.keras.checkpoint_callback import CheckpointCallback
 
         return CheckpointCallback(self)
 
@@ -123,9 +125,12 @@ class Context:
         link = self._link
         with link.saving(), tempfile.TemporaryDirectory(dir=link.setup.folder) as folder:
             if publishes:
-                with link.coordinator.connect() as client, files.upload(client, uri, link.tick) as upload:
+                with (
+                    link.coordinator.connect() as client,
+                    file_client.upload(client, uri, link.tick) as upload,
+                ):
                     yield folder
-                    files.copy_folder(folder, upload)
+                    file_client.copy_folder(folder, upload)
             else:
                 yield folder
             link.tick()

@@ -5,16 +5,16 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from tfos_feed._columns import from_rows
 from tfos_feed._core import dealing, options, steps
 from tfos_feed._core.messages import Name, Round
-from tfos_feed._wire import from_rows
 from tfos_feed._wire.queues import Manager
-from tfos_feed._worker import reading
-from tfos_feed._worker.intake import Intake
+from tfos_feed._worker.batches.options import Request
+from tfos_feed._worker.batches.shaping import Block, Shaper
 from tfos_feed._worker.link import Link
-from tfos_feed._worker.request import Request
-from tfos_feed._worker.rows import ClusterRows, QueueRows
-from tfos_feed._worker.shaping import Block, Shaper
+from tfos_feed._worker.passes import as_batches
+from tfos_feed._worker.passes.as_rows import ClusterRows, QueueRows
+from tfos_feed._worker.passes.position import Intake
 from tfos_feed.errors import ClusterError, DataError
 
 if TYPE_CHECKING:
@@ -85,11 +85,11 @@ class Batches:
         """The same as a `tf.data.Dataset`; each iteration is one pass. `map` is applied to each row."""
         request = Request(batch_size, columns, drop_remainder, shuffle, seed, fill_null, dtypes, pad)
         options.optional_function("map", map)
-        from tfos_feed._worker import bridge
+        from tfos_feed._worker.tf_data import source
 
         self._node._strategies().prepare()
         self._round()
-        return bridge.build(self._intake.link, request, self._read, self._known_steps, map, self._on_training)
+        return source.build(self._intake.link, request, self._read, self._known_steps, map, self._on_training)
 
     @property
     def _node(self) -> WorkerManager:
@@ -124,10 +124,10 @@ class Batches:
 
     def _read(self, request: Request, shaper: Shaper, looking: bool) -> Iterator[Block]:
         self._round()
-        yield from reading.validation(self._intake, request, shaper)
+        yield from as_batches.validation(self._intake, request, shaper)
 
     def _known_steps(self, request: Request) -> int | None:
-        totals = reading.validation_share(self._intake, request).totals or ()
+        totals = as_batches.validation_share(self._intake, request).totals or ()
         return steps.plan(totals, 0, request.batch_size, request.drop_remainder).steps
 
     def _on_training(self) -> None:
@@ -183,10 +183,10 @@ class DataFeed(Batches):
 
     def adapt(self, layers: Mapping[Any, Any], *, fill_null: Any = None) -> None:
         """Adapts Keras preprocessing layers to all rows, with the same state on every worker."""
-        from tfos_feed._worker import adapting
+        from tfos_feed._worker.keras import adapt
 
         self._round()
-        adapting.adapt(self._intake, layers, fill_null)
+        adapt.adapt(self._intake, layers, fill_null)
 
     def next_batch(self, batch_size: int) -> Any:
         """Up to `batch_size` rows as they were sent; with an `input_mapping`, a dict of lists."""
@@ -246,7 +246,7 @@ class DataFeed(Batches):
             return
         self._round()
         self._intake.batched_by = self
-        yield from reading.training(self._intake, request, shaper, looking)
+        yield from as_batches.training(self._intake, request, shaper, looking)
 
     def _is_scoring(self) -> bool:
         """After training, a feed of its own with `train_mode=False` is for the rows of `inference`."""

@@ -1,30 +1,23 @@
 """A worker's connections, and the thread that tells the coordinator how it is getting on."""
 
 import contextlib
-import dataclasses
-import logging
 import os
-import re
-import sys
 import threading
 import time
 from collections import Counter
 from collections.abc import Iterator
 from functools import cached_property
-from types import FrameType
 from typing import Any
 
+from tfos_feed._core.log import log
 from tfos_feed._core.messages import BEAT, Briefing, Tally, WorkerSetup, WorkerStatus
-from tfos_feed._wire import slots
+from tfos_feed._wire import shared_memory
 from tfos_feed._wire.frames import Payload
 from tfos_feed._wire.rpc import Pool
 from tfos_feed._wire.transport import LinkError
-from tfos_feed._worker import blame
-from tfos_feed._worker.gate import Gate
-
-log = logging.getLogger("tfos_feed")
-
-_COLLECTIVE = re.compile(r"tensorflow/.*(cross_device_|collective_)\w+\.py$")
+from tfos_feed._worker import exceptions
+from tfos_feed._worker.passes.stopping import Gate
+from tfos_feed._worker.stacks import MainThread
 
 
 class Link:
@@ -44,15 +37,14 @@ class Link:
         self._starving: set[int] = set()
         self._gathers: Counter[str] = Counter()
         self._warned: set[str] = set()
-        self._main = threading.get_ident()
-        self._stuck: tuple[FrameType, int, float] | None = None
+        self._main = MainThread(Link.gather.__code__)
         self._closed = threading.Event()
         threading.Thread(target=self._tell_status, name="tfos_feed status", daemon=True).start()
 
     @cached_property
     def shared_memory(self) -> memoryview:
         with self.node.connect() as client:
-            return slots.attach(client, writable=False)
+            return shared_memory.attach(client, writable=False)
 
     def tick(self) -> None:
         self.progress += 1
@@ -90,7 +82,7 @@ class Link:
         """Only the first counts, so an error can be reported before TensorFlow wraps or swallows it."""
         if self.reported is None:
             self.reported = error
-            self.coordinator.call("failed", blame.for_exception(self.name, error))
+            self.coordinator.call("failed", exceptions.for_exception(self.name, error))
 
     def close(self) -> None:
         self._closed.set()
@@ -108,36 +100,9 @@ class Link:
                     seen, pass_id, tally, bool(self._starving), self._saving > 0, self.terminated
                 )
                 if now - since > 1:
-                    status = self._with_main_thread(status, now)
+                    status = self._main.add_to(status, self.stepping, self.in_lockstep, now)
                 else:
-                    self._stuck = None
+                    self._main.has_moved()
                 if client.call("status", self.name, status) and not halting and self.rank is not None:
                     halting = True
                     threading.Thread(target=self.gate.halt, daemon=True).start()
-
-    def _with_main_thread(self, status: WorkerStatus, now: float) -> WorkerStatus:
-        top = sys._current_frames().get(self._main)
-        codes = [frame.f_code for frame in outwards(top)]
-        gathering = Link.gather.__code__ in codes
-        # An eager collective runs in a pool of threads, and this one waits in the standard library.
-        in_collective = gathering or any(_COLLECTIVE.search(code.co_filename) for code in codes)
-        if top is None or not (in_collective or "/tensorflow/" in top.f_code.co_filename):
-            self._stuck = None
-            return status
-        if not self._stuck or self._stuck[:2] != (top, top.f_lasti):
-            self._stuck = top, top.f_lasti, now
-        return dataclasses.replace(
-            status,
-            op_seconds=now - self._stuck[2],
-            in_collective=in_collective or self.stepping is not None,
-            stepping=self.stepping,
-            gathering=gathering,
-            in_lockstep=self.in_lockstep,
-            serving=top.f_code.co_filename.endswith("server_lib.py") and top.f_code.co_name == "join",
-        )
-
-
-def outwards(frame: FrameType | None) -> Iterator[FrameType]:
-    while frame:
-        yield frame
-        frame = frame.f_back

@@ -12,8 +12,8 @@ from typing import Any
 
 from tfos_feed._core.failures import Failure
 from tfos_feed._core.messages import STACK_SIGNAL, WorkerSetup
-from tfos_feed._wire import libc
-from tfos_feed._worker import blame
+from tfos_feed._host import libc
+from tfos_feed._worker import exceptions
 from tfos_feed._worker.context import Context
 from tfos_feed._worker.link import Link
 
@@ -31,7 +31,7 @@ def main() -> None:
         _be_like_a_task(setup)
         map_fun, tf_args = pickle.loads(link.briefing.program)
     except BaseException as error:
-        link.coordinator.call("failed", blame.for_loading(setup.name, error))
+        link.coordinator.call("failed", exceptions.for_loading(setup.name, error))
     else:
         link.coordinator.call("loaded", setup.name)
         _run(link, map_fun, tf_args)

@@ -6,11 +6,20 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tfos_feed._worker import agreement, blame, keras_calls
-from tfos_feed._worker.dataset import is_from_a_feed
-from tfos_feed._worker.keras import embeddings, gradients, internals, slicing, steps, weighting, writers
+from tfos_feed._worker import exceptions, stacks
+from tfos_feed._worker.keras import (
+    check_layers,
+    embeddings,
+    gradients,
+    internals,
+    slicing,
+    steps,
+    weighting,
+    writers,
+)
 from tfos_feed._worker.keras.exchange import Exchange
 from tfos_feed._worker.link import Link
+from tfos_feed._worker.tf_data.dataset import is_from_a_feed
 
 
 class _ForKeras(tf.distribute.Strategy):
@@ -50,7 +59,7 @@ class _ForKeras(tf.distribute.Strategy):
         """Keras reduces nests, scalars along axis 0, and the whole batch that it peeks at."""
         is_mean = str(getattr(reduce_op, "value", reduce_op)).upper() == "MEAN"
         # Workers' batches may differ in shape, and Keras only wants to see one.
-        peeking = is_mean and keras_calls.is_building()
+        peeking = is_mean and stacks.is_building()
 
         def one(leaf: Any) -> Any:
             local = self.experimental_local_results(leaf)[0]
@@ -64,10 +73,10 @@ class _ForKeras(tf.distribute.Strategy):
 
     def experimental_distribute_dataset(self, dataset: Any, options: Any = None) -> Any:
         if self._link.briefing.workers > 1 and self._link.briefing.cluster_spec:
-            agreement.check_before_fit(self._link, dataset)
+            check_layers.check_before_fit(self._link, dataset)
         if not is_from_a_feed(dataset):
             return super().experimental_distribute_dataset(dataset, options)
-        model = None if internals.FIT_FRAMES in self._missing else keras_calls.model_asking_for_batches()
+        model = None if internals.FIT_FRAMES in self._missing else stacks.model_asking_for_batches()
         if model is not None and steps.takes_own_batches(model):
             return steps.OwnBatches(dataset)
         replicas = len(self.extended.worker_devices)
@@ -140,7 +149,7 @@ class Strategies:
     def warn_if_separate(self) -> None:
         if self._many and not self._in_use:
             self._in_use = True
-            if not blame.stock_strategy_exists():
+            if not exceptions.stock_strategy_exists():
                 self._link.warn(
                     "several workers read feed.dataset() and no strategy is in use, so they are training separate "
                     "models, each on its share of the rows. Build the model under ctx.strategy().scope()."

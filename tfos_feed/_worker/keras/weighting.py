@@ -15,7 +15,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tfos_feed._worker import keras_calls
+from tfos_feed._worker import stacks
 from tfos_feed._worker.keras import caveats, internals
 
 
@@ -102,12 +102,12 @@ def reduce_loss(
         loss /= replicas
     elif mask is not None or counted is not None:
         loss *= _share(loss, step, stock(tf.ones_like(values), counted, mask, "sum", "float32"))
-    if keras_calls.is_inside("update_state"):  # A loss that serves as a metric is to be the whole step's.
+    if stacks.is_inside("update_state"):  # A loss that serves as a metric is to be the whole step's.
         weighed = tf.math.multiply_no_nan(tf.cast(loss, tf.float32), step.rows)
         (total, rows), _ = strategy._exchange.sum([weighed, step.rows])
         return tf.cast(total * replicas / rows, loss.dtype)
     # What a layer adds with add_loss is divided by the replicas later.
-    return loss * replicas if keras_calls.is_in_a_layer() else loss
+    return loss * replicas if stacks.is_in_a_layer() else loss
 
 
 def _share(loss: Any, step: Step, divisor: Any) -> Any:

@@ -8,7 +8,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tfos_feed._worker import keras_calls
+from tfos_feed._worker import stacks
 from tfos_feed._worker.keras import internals
 
 _TARGETS = {
@@ -50,7 +50,7 @@ def install() -> None:
     @functools.wraps(stock_set_model)
     def set_model(callbacks: Any, model: Any) -> None:
         link = getattr(getattr(model, "distribute_strategy", None), "_link", None)
-        if link and link.in_lockstep and keras_calls.model_starting_to_fit() is model:
+        if link and link.in_lockstep and stacks.model_starting_to_fit() is model:
             everyones = link.gather("writers", (link.rank, list(map(_target, callbacks.callbacks))))
             taken = [each for rank, targets in everyones if rank < link.rank for each in targets if each]
             callbacks.callbacks = [each for each in callbacks.callbacks if _target(each) not in taken]

@@ -1,0 +1,1 @@
+"""Rows as columns of arrays, for whichever process needs them."""

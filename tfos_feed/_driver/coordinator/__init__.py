@@ -1,0 +1,1 @@
+"""The threads in the driver that run one attempt at a cluster."""

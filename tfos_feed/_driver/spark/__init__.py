@@ -1,0 +1,1 @@
+"""All that talks to Spark's JVM about jobs and settings."""

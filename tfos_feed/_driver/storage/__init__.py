@@ -1,0 +1,1 @@
+"""Files on any file system that Spark can use."""

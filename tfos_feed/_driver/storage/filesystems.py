@@ -1,0 +1,179 @@
+"""Any file system that Spark can use, through the driver's Hadoop FileSystem and its credentials."""
+
+import contextlib
+import os
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from tfos_feed._core.log import log
+from tfos_feed._driver.spark import context as spark
+from tfos_feed._wire.file_client import PIECE, pieces_of
+
+
+@dataclass(frozen=True)
+class Entry:
+    name: str
+    is_folder: bool
+    size: int
+    modified: int
+
+
+class LocalFiles:
+    """The driver's own disk, without Hadoop's checksum files. Paths are "file:" and an absolute path."""
+
+    def stat(self, path: str) -> Entry | None:
+        if not os.path.exists(local := _local(path)):
+            return None
+        found = os.stat(local)
+        return Entry(os.path.basename(local), os.path.isdir(local), found.st_size, found.st_mtime_ns)
+
+    def list(self, path: str) -> list[Entry]:
+        names = [
+            n for n in sorted(os.listdir(_local(path))) if not (n.startswith(".") and n.endswith(".crc"))
+        ]
+        return [entry for name in names if (entry := self.stat(f"{path}/{name}"))]
+
+    def make_folder(self, path: str) -> None:
+        os.makedirs(_local(path), exist_ok=True)
+
+    def delete(self, path: str) -> None:
+        if os.path.isdir(local := _local(path)):
+            shutil.rmtree(local)
+        elif os.path.exists(local):
+            os.remove(local)
+
+    def rename(self, source: str, target: str) -> None:
+        os.rename(_local(source), _local(target))
+        folder, name = os.path.split(target)
+        self.delete(f"{folder}/.{name}.crc")  # Hadoop's checksum of what was there before.
+
+    @contextlib.contextmanager
+    def writer(self, path: str) -> Iterator[Callable[[Any], object]]:
+        with open(_local(path), "wb") as file:
+            yield file.write
+
+    def read(self, path: str) -> Iterator[bytes]:
+        return pieces_of(_local(path))
+
+
+def _local(path: str) -> str:
+    return path.removeprefix("file:")
+
+
+class HadoopFiles(LocalFiles):
+    """Bytes pass to and from the JVM through a scratch file, as Py4J would send them as text."""
+
+    def __init__(self, sc: Any, filesystem: Any) -> None:
+        self._jvm, self._fs, self._scratch = sc._jvm, filesystem, sc._temp_dir
+        self._path = sc._jvm.org.apache.hadoop.fs.Path
+        self._copy = sc._jvm.org.apache.commons.io.IOUtils.copyLarge
+
+    def stat(self, path: str) -> Entry | None:
+        with _as_os_error(path):
+            return (
+                _entry(self._fs.getFileStatus(self._path(path)))
+                if self._fs.exists(self._path(path))
+                else None
+            )
+
+    def list(self, path: str) -> list[Entry]:
+        with _as_os_error(path):
+            return sorted(map(_entry, self._fs.listStatus(self._path(path))), key=lambda entry: entry.name)
+
+    def make_folder(self, path: str) -> None:
+        with _as_os_error(path):
+            if not self._fs.mkdirs(self._path(path)):
+                raise OSError(f"cannot make the folder {path}")
+
+    def delete(self, path: str) -> None:
+        with _as_os_error(path):
+            self._fs.delete(self._path(path), True)
+
+    def rename(self, source: str, target: str) -> None:
+        with _as_os_error(target):
+            if not self._fs.rename(self._path(source), self._path(target)):
+                raise OSError(f"cannot rename {source} to {target}")
+
+    @contextlib.contextmanager
+    def writer(self, path: str) -> Iterator[Callable[[Any], object]]:
+        def write(data: Any) -> None:
+            with tempfile.NamedTemporaryFile(dir=self._scratch) as piece, _as_os_error(path):
+                piece.write(data)
+                piece.flush()
+                with contextlib.closing(self._jvm.java.io.FileInputStream(piece.name)) as source:
+                    self._copy(source, stream)
+
+        with _as_os_error(path), contextlib.closing(self._fs.create(self._path(path), True)) as stream:
+            yield write
+
+    def read(self, path: str) -> Iterator[bytes]:
+        with _as_os_error(path), contextlib.closing(self._fs.open(self._path(path))) as stream:
+            while True:
+                with tempfile.NamedTemporaryFile(dir=self._scratch) as piece:
+                    with contextlib.closing(self._jvm.java.io.FileOutputStream(piece.name)) as target:
+                        self._copy(stream, target, 0, PIECE)
+                    data = piece.read()
+                if not data:
+                    return
+                yield data
+
+
+def _entry(status: Any) -> Entry:
+    return Entry(
+        status.getPath().getName(), status.isDirectory(), status.getLen(), status.getModificationTime()
+    )
+
+
+@contextlib.contextmanager
+def _as_os_error(path: str) -> Iterator[None]:
+    from py4j.protocol import Py4JError
+    from pyspark.errors import PySparkException
+
+    try:
+        yield
+    except (Py4JError, PySparkException) as error:
+        java = getattr(error, "java_exception", None)
+        raise OSError(f"{path}: {java.toString() if java else error}") from None
+
+
+class Storage:
+    def __init__(self, sc: Any) -> None:
+        self._sc = sc
+        self._warned: set[str] = set()
+
+    def resolve(self, uri: str) -> tuple[LocalFiles, str]:
+        """The file system and the full path, as Spark would resolve it."""
+        if self._sc is None:
+            if "://" in uri and not uri.startswith("file:"):
+                raise OSError(f"{uri}: without a Spark context, only local paths work")
+            return LocalFiles(), "file:" + os.path.abspath(uri.removeprefix("file:").removeprefix("//"))
+        with _as_os_error(uri):
+            path = self._sc._jvm.org.apache.hadoop.fs.Path(uri)
+            filesystem = path.getFileSystem(self._sc._jsc.hadoopConfiguration())
+            full = str(filesystem.makeQualified(path).toString())
+        return LocalFiles() if full.startswith("file:") else HadoopFiles(self._sc, filesystem), full
+
+    def walk(self, uri: str) -> list[tuple[str, Entry]]:
+        """The file or folder itself, under the name "", and all that is in it, parents first."""
+        files, root = self.resolve(uri)
+        top = files.stat(root)
+        if top is None:
+            raise FileNotFoundError(f"There is no file or folder {root}.")
+        found = [("", top)]
+        for relative, entry in found:
+            if entry.is_folder:
+                found += [(f"{relative}/{inner.name}", inner) for inner in files.list(root + relative)]
+        return found
+
+    def warn_if_lost_with_driver(self, path: str) -> None:
+        if self._sc and path.startswith("file:") and path not in self._warned:
+            self._warned.add(path)
+            if spark.setting(self._sc, "spark.submit.deployMode") == "cluster":
+                log.warning(
+                    "%s is on the driver's own disk, which in cluster deploy mode is lost with the driver's "
+                    "container. Give a path on a shared file system.",
+                    path,
+                )

@@ -1,0 +1,1 @@
+"""Spark tasks that need no cluster."""

@@ -1,0 +1,31 @@
+"""`ctx.report_callback()`."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from tensorflow import keras
+
+from tfos_feed._worker.link import Link
+
+if TYPE_CHECKING:
+    pass
+
+
+class ReportCallback(keras.callbacks.Callback):
+    def __init__(self, link: Link, report: Callable[[dict[str, Any]], bool]) -> None:
+        super().__init__()
+        self._link, self._report, self._epochs = link, report, 0
+
+    def on_train_begin(self, logs: Any = None) -> None:
+        self._epochs = 0
+        self._link.coordinator.call("fitting", self._link.rank, True)
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        self._epochs += 1
+        self._report({"epoch": epoch, **(logs or {})})
+        if self._link.coordinator.call("epoch_reported", self._link.rank, self._epochs):
+            self._link.gate.halt()
+            self.model.stop_training |= self._link.gate.reached
+
+    def on_train_end(self, logs: Any = None) -> None:
+        self._link.coordinator.call("fitting", self._link.rank, False)

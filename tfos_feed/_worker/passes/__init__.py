@@ -1,0 +1,1 @@
+"""A worker's place in the data, and its ways of reading on."""

@@ -1,0 +1,114 @@
+"""One pass as batches: where stripes become steps, and steps are counted."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from tfos_feed._core import steps
+from tfos_feed._core.messages import Tally
+from tfos_feed._core.steps import HEAD, LOOK, Plan
+from tfos_feed._worker.batches import batching, shuffling
+from tfos_feed._worker.batches.options import Request
+from tfos_feed._worker.batches.shaping import Block, Shaper, in_slices
+from tfos_feed._worker.passes.position import Intake
+from tfos_feed._worker.passes.share import Interrupted, Share
+from tfos_feed.errors import ClusterError
+
+_SHUFFLE_MEMORY = 8 << 20  # At least; `queue_bytes` where that is more.
+
+
+class SupersededError(ClusterError):
+    """A reader was read again after another was opened."""
+
+
+def training(
+    intake: Intake, request: Request, shaper: Shaper, looking: bool = False, purpose: str = "train"
+) -> Iterator[Block]:
+    """A reader that is only `looking` is no epoch, and within the head it can always be rewound."""
+    link, me = intake.link, object()
+    share = intake.open(request.form(purpose), request.batch_size, request.rows_for(LOOK), me)
+    # Whoever cannot know that a lone batch is all there is has only looked at it.
+    knows_the_end = intake.finished_passes > 0 or intake.counted
+    count = rows = 0
+    try:
+        for block, plan in _batches(intake, share, request, shaper, lambda: intake.reader is me):
+            count, rows = count + 1, rows + len(block[0])
+            counts = not looking or count > HEAD
+            if not looking and purpose == "train" and not link.gate.allows((share.id, count)):
+                return intake.terminate()
+            with intake.lock:
+                if intake.reader is not me:
+                    raise Interrupted
+                link.tick()
+                if count <= HEAD:  # The user may change a batch in place, and we may need its rows again.
+                    block = [column.copy() for column in block]
+                if count > HEAD or (counts and plan and (count > 1 or knows_the_end)):
+                    share.rewindable = False
+                if counts:
+                    intake.note(_tally(request, count, rows, share.waited, plan))
+                    intake.tally.look = looking
+                if plan and not share.rewindable:
+                    intake.leave()
+            yield block
+        with intake.lock:
+            if intake.reader is me and not looking:
+                share.rewindable = False
+                intake.leave()
+    except Interrupted:
+        if not link.terminated:
+            raise SupersededError(
+                "This pass was left when another was opened. A worker reads one pass at a time: to read two "
+                "columns side by side, ask for both with columns=."
+            ) from None
+    finally:
+        intake.put_down(me)
+
+
+def validation(intake: Intake, request: Request, shaper: Shaper) -> Iterator[Block]:
+    share = validation_share(intake, request)
+    for block, _ in _batches(intake, share, request, shaper, lambda: True):
+        intake.link.tick()
+        yield block
+
+
+def validation_share(intake: Intake, request: Request) -> Share:
+    link, form = intake.link, request.form("validation")
+    assert intake.round
+    with link.starving():
+        pass_id, totals = link.coordinator.call("validation", intake.round.number, form)
+    return Share(link, form, pass_id, totals, pass_id)
+
+
+def _tally(request: Request, count: int, rows: int, waited: float, plan: Plan | None) -> Tally:
+    if plan is None:
+        return Tally(request.batch_size, count, rows, waited=waited)
+    return Tally(
+        request.batch_size, count, rows - plan.padded, plan.dropped, plan.padded, waited, finished=True
+    )
+
+
+def _batches(
+    intake: Intake, share: Share, request: Request, shaper: Shaper, wanted: Callable[[], bool]
+) -> Iterator[tuple[Block, Plan | None]]:
+    link, rank = intake.link, intake.link.rank or 0
+    stripes = (part for whole in share.stripes(wanted) for part in in_slices(whole, request.batch_size))
+    blocks: Any = map(shaper.shape, stripes)
+
+    def paths() -> Any:
+        return shaper.paths
+
+    def plan() -> Plan:
+        assert share.totals
+        return steps.plan(share.totals, rank, request.batch_size, request.drop_remainder)
+
+    if request.shuffle:
+        rng = np.random.default_rng(None if request.seed is None else [request.seed, rank, intake.epoch])
+        if share.spool and share.totals:
+            memory = max(link.briefing.queue_bytes, _SHUFFLE_MEMORY)
+            blocks = shuffling.fully_shuffled(
+                blocks, paths, share.totals[rank], memory, link.setup.folder, rng
+            )
+        else:
+            blocks = shuffling.shuffled(blocks, paths, request.shuffle, rng)
+    return batching.batches(blocks, paths, request.batch_size, request.drop_remainder, plan)

@@ -1,0 +1,148 @@
+"""Passes into `tf.data`: one call into Python for each batch, so that steps are counted as they leave us."""
+
+import contextlib
+import itertools
+import os
+from collections.abc import Callable, Generator
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from tensorflow.python.data.ops.from_generator_op import _GeneratorDataset
+from tensorflow.python.data.ops.map_op import _MapDataset
+from tensorflow.python.eager import context
+from tensorflow.python.ops import script_ops
+
+from tfos_feed._core.steps import HEAD
+from tfos_feed._host import libc
+from tfos_feed._worker import stacks
+from tfos_feed._worker.batches.options import Request
+from tfos_feed._worker.batches.shaping import Block, Shaper
+from tfos_feed._worker.link import Link
+from tfos_feed._worker.passes.as_batches import SupersededError
+from tfos_feed._worker.tf_data.dataset import FeedDataset
+from tfos_feed._worker.tf_data.tensors import BatchLayout, Layout
+from tfos_feed.errors import DataError
+
+Read = Callable[[Request, Shaper, bool], Any]
+
+_plain = tf.autograph.experimental.do_not_convert
+
+
+class _ArrayFunction(script_ops.EagerFunc):
+    """`tf.numpy_function` parses NumPy's version number for each array it returns. This class is spared that."""
+
+    def __init__(self, function: Callable[[Any], list[np.ndarray]]) -> None:
+        self._function = function
+        self._token = script_ops._py_funcs.insert(self)  # A weak reference.
+
+    def __call__(self, device: Any, token: Any, arguments: Any) -> list[np.ndarray]:
+        return list(map(np.ascontiguousarray, self._function(*arguments)))
+
+    def tensors(self, argument: Any, types: list[Any]) -> Any:
+        with tf.device(context.context().host_address_space()):
+            return tf.raw_ops.PyFunc(input=[argument], token=self._token, Tout=types)
+
+
+class _Readers:
+    """The Python end: a reader for each of tf.data's iterators."""
+
+    def __init__(self, link: Link, request: Request, read: Read, on_training: Callable[[], None]) -> None:
+        self._link, self._request, self._read, self._on_training = link, request, read, on_training
+        self._open: dict[int, Generator[list[np.ndarray], None, None]] = {}
+        self._numbers = itertools.count()
+        self.shaper = shaper = Shaper(request)
+        with contextlib.closing(read(request, shaper, True)) as look:
+            first: Block | None = next(look, None)
+        if first is None:
+            raise DataError("The feed has been stopped, so there is no batch to take a dataset's types from.")
+        layouts = [
+            Layout.of(column, path, shaper.declared(path).ragged, pad)
+            for column, path, pad in zip(first, shaper.paths, shaper.pads, strict=True)
+        ]
+        self.layout = BatchLayout(layouts)
+        self.next = _ArrayFunction(lambda number: next(self._open[int(number)]))
+
+    def start(self, _: Any) -> Any:
+        libc.reuse_freed_memory()  # TensorFlow turns that off whenever it makes a generator dataset.
+        number = next(self._numbers)
+        self._open[number] = self._arrays(stacks.is_peeking())
+        return np.int64(number)
+
+    def finish(self, number: Any) -> Any:
+        self._open.pop(int(number)).close()
+        return np.int64(0)
+
+    def _arrays(self, looking: bool) -> Generator[list[np.ndarray], None, None]:
+        shaper, count = Shaper(self._request, like=self.shaper), 0
+        try:
+            with contextlib.closing(self._read(self._request, shaper, looking)) as blocks:
+                for count, block in enumerate(blocks, 1):
+                    if count == HEAD + 1:
+                        self._on_training()
+                    yield self.layout.arrays(block)
+            if 0 < count <= HEAD and not looking:
+                self._on_training()
+        except SupersededError:
+            raise  # Harmless in the prefetch buffer of an iterator that was dropped.
+        except Exception as error:
+            self._link.fail(error)
+            raise
+
+
+def build(
+    link: Link,
+    request: Request,
+    read: Read,
+    steps: Callable[[Request], int | None],
+    per_row: Callable[..., Any] | None,
+    on_training: Callable[[], None],
+) -> FeedDataset:
+    readers = _Readers(link, request, read, on_training)
+
+    def next_batch(number: Any) -> Any:
+        arrays = readers.next.tensors(number, readers.layout.types)
+        return readers.shaper.build(readers.layout.tensors(arrays))
+
+    def batches_of(number: Any) -> Any:
+        # In the caller's thread, as waking another costs more than the batch. StopIteration ends this map.
+        numbers = tf.data.Dataset.from_tensors(number).repeat()
+        return _MapDataset(
+            numbers, _plain(next_batch), use_inter_op_parallelism=False, preserve_cardinality=False
+        )
+
+    # A reader's number. This is the one kind of dataset that says when its iterator is dropped.
+    opened = _GeneratorDataset(
+        tf.constant(0),
+        _plain(lambda nothing: tf.numpy_function(readers.start, [nothing], tf.int64)),
+        _plain(lambda number: number),
+        _plain(lambda number: tf.numpy_function(readers.finish, [number], tf.int64)),
+        tf.TensorSpec(None, tf.int64),
+    )
+    dataset = opened.take(1).flat_map(_plain(batches_of))
+    nested: list[Any] = []
+
+    def map_rows(*batch: Any) -> Any:
+        assert per_row
+        nested.append(_map_rows(per_row, batch, request.batch_size))
+        return nested[-1]
+
+    if per_row:
+        dataset = dataset.flat_map(_plain(map_rows))
+    # tf.data must not read ahead of the count, unless the user asks for it.
+    options = tf.data.Options()
+    options.experimental_optimization.inject_prefetch = False
+    options.experimental_optimization.map_parallelization = False
+    options.experimental_warm_start = False
+    # The tuner's thread can miss the word to stop, and the end of a pass then waits for it, for up to a minute.
+    options.autotune.enabled = False
+    options.experimental_distribute.auto_shard_policy = tf.data.experimental.AutoShardPolicy.OFF
+    return FeedDataset(dataset.with_options(options), link, lambda: steps(request), nested)
+
+
+def _map_rows(function: Callable[..., Any], batch: tuple[Any, ...], batch_size: int) -> Any:
+    threads = max(int(os.environ.get("TF_NUM_INTRAOP_THREADS") or os.cpu_count() or 1), 2)
+    rows = tf.data.Dataset.from_tensor_slices(batch if len(batch) > 1 else batch[0])
+    rows = rows.map(function, num_parallel_calls=threads, deterministic=True)
+    ragged = any(isinstance(column, tf.RaggedTensor) for column in tf.nest.flatten(batch))
+    return rows.ragged_batch(batch_size) if ragged else rows.batch(batch_size)
