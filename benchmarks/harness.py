@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 # Ahead of this folder, which has a faults.py too.
-sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "tests"))
+sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "tests/support"))
 
 import faults
 import leaks

@@ -4,6 +4,7 @@ import tempfile
 from pathlib import Path
 
 import leaks
+import programs
 import pytest
 from hypothesis import settings
 
@@ -37,7 +38,7 @@ def _session(scratch):
             ("spark.sql.shuffle.partitions", "2"),
             ("spark.sql.session.timeZone", "UTC"),
             ("spark.sql.warehouse.dir", f"{scratch}/warehouse"),
-            ("spark.executorEnv.PYTHONPATH", os.path.dirname(__file__)),
+            ("spark.executorEnv.PYTHONPATH", programs.PYTHONPATH),
             ("spark.hadoop.fs.viewfs.mounttable.test.link./data", f"file://{scratch}/viewfs"),
         ]
     )

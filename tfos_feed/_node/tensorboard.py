@@ -55,10 +55,10 @@ class TensorBoard:
     def write(self, step: int, values: dict[str, float]) -> None:
         from tensorboard.compat.proto.event_pb2 import Event
 
-        from tfos_feed._tasks import framing
+        from tfos_feed._wire import tfrecord
 
         event = Event(wall_time=time.time(), step=step)
         for tag, value in values.items():
             event.summary.value.add(tag=tag, simple_value=value)
         with open(self._events, "ab") as file:
-            file.write(framing.frame(event.SerializeToString()))
+            file.write(tfrecord.frame(event.SerializeToString()))

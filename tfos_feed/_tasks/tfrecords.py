@@ -11,8 +11,7 @@ from itertools import chain
 from typing import Any
 
 from tfos_feed._core.messages import Address
-from tfos_feed._tasks import framing
-from tfos_feed._wire import file_client
+from tfos_feed._wire import file_client, tfrecord
 from tfos_feed._wire.rpc import Client
 from tfos_feed.errors import DataError
 
@@ -135,10 +134,10 @@ def values_of(example: Any, features: dict[str, Feature]) -> list[Any]:
 def read(path: str, content: bytes) -> Iterator[Any]:
     from google.protobuf.message import DecodeError
 
-    zipped = content[:2] == b"\x1f\x8b" and not framing.starts_with_record(content[:12])
+    zipped = content[:2] == b"\x1f\x8b" and not tfrecord.starts_with_record(content[:12])
     try:
         file: Any = gzip.GzipFile(fileobj=io.BytesIO(content)) if zipped else io.BytesIO(content)
-        yield from map(parse, framing.records(file))
+        yield from map(parse, tfrecord.records(file))
     except (ValueError, EOFError, OSError, zlib.error, DecodeError) as error:
         raise DataError(f"{path} is not a whole TFRecord file of tf.train.Example: {error}.") from None
 
@@ -173,7 +172,7 @@ def write(
     task = TaskContext.get()
     assert task is not None
     place = f"{folder}/{task.taskAttemptId()}"
-    records = (framing.frame(encode(row)) for row in source)
+    records = (tfrecord.frame(encode(row)) for row in source)
     names: list[str] = []
     with Client(driver, key, None) as client, file_client.upload(client, place) as upload:
         for first in records:

@@ -70,6 +70,25 @@ def test_every_row_once_when_a_feed_task_dies_and_is_retried(sc, tmp_path):
     assert (tmp_path / "died").exists()
 
 
+def test_every_row_once_through_shared_memory_when_a_feeder_dies(sc, tmp_path):
+    def row(n):
+        if n == 5000 and first_time(f"{tmp_path}/died"):
+            os._exit(1)
+        return n, np.full(1000, n, np.int32)
+
+    def main(args, ctx):
+        held = list(ctx.get_data_feed().batches(100))  # Long after their slots were used again.
+        assert all((values == ids[:, None]).all() for ids, values in held)
+        with open("/proc/self/maps") as maps:
+            return [n for ids, _ in held for n in ids.tolist()], "memfd:tfos_feed" in maps.read()
+
+    cluster = TFCluster.run(sc, main, None, 2, queue_bytes=1 << 20)
+    report = cluster.train(sc.range(12_001, numSlices=3).map(row), 1)
+    (one, two), shared = zip(*report.results, strict=True)
+    assert sorted(one + two) == list(range(12_001)) and report.epochs[0].exact and all(shared)
+    assert (tmp_path / "died").exists()
+
+
 def test_a_retry_with_other_content_keeps_steps_equal_and_says_so(sc, tmp_path, caplog):
     rdd = sc.parallelize(range(10_000), 1).mapPartitions(dies_once(str(tmp_path / "died"), 7000, reversed))
     report = TFCluster.run(sc, read_ids, {"batch_size": 100}, 2, queue_bytes=4096).train(rdd, 1)

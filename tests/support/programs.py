@@ -6,7 +6,9 @@ import sys
 import textwrap
 from pathlib import Path
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
+# Executors import the tests' own modules, to unpickle their functions.
+PYTHONPATH = os.pathsep.join(sorted({str(file.parent) for file in ROOT.glob("tests/*/*.py")}))
 
 
 def lockstep(ctx):
@@ -103,7 +105,7 @@ def child_environment(**more):
         if not k.startswith(("SPARK_AUTH", "SPARK_BUFFER", "PYSPARK_SUBMIT"))
     }
     path = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])
-    return {**kept, "PATH": path, "PYTHONPATH": str(ROOT / "tests"), "SPARK_LOCAL_IP": "127.0.0.1", **more}
+    return {**kept, "PATH": path, "PYTHONPATH": PYTHONPATH, "SPARK_LOCAL_IP": "127.0.0.1", **more}
 
 
 def run(command, cwd, code=0, timeout=220, **env):

@@ -11,9 +11,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from leaks import wait_until
-from programs import first_time
 
-from tfos_feed import TFCluster
 from tfos_feed._core import dealing, nest
 from tfos_feed._core.inbox import Stripe
 from tfos_feed._core.messages import Form
@@ -134,22 +132,3 @@ def test_a_slot_has_one_user_at_a_time_and_always_comes_back(tmp_path, monkeypat
         assert node.put(second, 0) == slot
         second.channel.close()
         assert wait_until(lambda: node.put(first, 0), 10) == slot
-
-
-def test_every_row_once_through_shared_memory_when_a_feeder_dies(sc, tmp_path):
-    def row(n):
-        if n == 5000 and first_time(f"{tmp_path}/died"):
-            os._exit(1)
-        return n, np.full(1000, n, np.int32)
-
-    def main(args, ctx):
-        held = list(ctx.get_data_feed().batches(100))  # Long after their slots were used again.
-        assert all((values == ids[:, None]).all() for ids, values in held)
-        with open("/proc/self/maps") as maps:
-            return [n for ids, _ in held for n in ids.tolist()], "memfd:tfos_feed" in maps.read()
-
-    cluster = TFCluster.run(sc, main, None, 2, queue_bytes=MIB)
-    report = cluster.train(sc.range(12_001, numSlices=3).map(row), 1)
-    (one, two), shared = zip(*report.results, strict=True)
-    assert sorted(one + two) == list(range(12_001)) and report.epochs[0].exact and all(shared)
-    assert (tmp_path / "died").exists()
