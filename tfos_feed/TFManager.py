@@ -4,9 +4,9 @@ import threading
 from collections.abc import Iterable
 
 from tfos_feed._core.messages import Address
+from tfos_feed._wire import queues as _queues
 from tfos_feed._wire import transport as _transport
-from tfos_feed._wire.queues import Manager, QueueService
-from tfos_feed._wire.rpc import Pool, Server
+from tfos_feed._wire.queues import Manager
 
 __all__ = ["connect", "start"]
 
@@ -19,15 +19,21 @@ def start(authkey: bytes, queues: Iterable[str], mode: str = "local") -> Manager
         raise ValueError(f"mode must be 'local' or 'remote', not {mode!r}.")
     key = _key(authkey)
     listener = _transport.bind("127.0.0.1" if mode == "local" else "0.0.0.0", range(1), "mode")
-    server = Server(key, [listener], QueueService(queues, threading.Condition()))
-    return Manager(Pool(listener.getsockname(), key, _PATIENCE), server.close)
+    manager, names = (
+        Manager(listener.getsockname(), key, _PATIENCE),
+        _queues.Names(queues, threading.Condition()),
+    )
+    manager.serve([listener], names, names.queues)
+    return manager
 
 
 def connect(address: Address, authkey: bytes) -> Manager:
     """Raises ConnectionError if there is no Manager with that key at the address."""
-    pool = Pool(address if isinstance(address, str) else (address[0], address[1]), _key(authkey), _PATIENCE)
-    pool.call("queue_size", "")
-    return Manager(pool)
+    manager = Manager(
+        address if isinstance(address, str) else (address[0], address[1]), _key(authkey), _PATIENCE
+    )
+    manager.connect()
+    return manager
 
 
 def _key(authkey: bytes) -> bytes:

@@ -11,6 +11,7 @@ from typing import Any
 from tfos_feed._columns import from_rows
 from tfos_feed._core.messages import Form, Name, Offer, WorkerSetup
 from tfos_feed._core.options import ClusterOptions
+from tfos_feed._core.orders import ProcessOrders
 from tfos_feed._driver import exceptions
 from tfos_feed._driver.coordinator.feeding import TrainCall
 from tfos_feed._driver.coordinator.monitor import Coordinator, Site
@@ -18,10 +19,11 @@ from tfos_feed._driver.spark.sources import FeedTask
 from tfos_feed._driver.storage.checkpoints import Checkpoints
 from tfos_feed._driver.storage.filesystems import Storage
 from tfos_feed._feeder import chunks, training
-from tfos_feed._node.manager import NodeManager
-from tfos_feed._node.shared_memory import Lender
-from tfos_feed._wire import transport
-from tfos_feed._wire.rpc import Client, Server
+from tfos_feed._feeder.task import Task
+from tfos_feed._node.manager import Node
+from tfos_feed._node.shared_memory import SharedMemory
+from tfos_feed._wire import calls, transport
+from tfos_feed._wire.rpc import Manager
 from tfos_feed._worker.context import Context
 from tfos_feed._worker.link import Link
 
@@ -37,8 +39,9 @@ class _ListSource:
         """Only the rows themselves can tell."""
 
     def feed(self, task: FeedTask) -> None:
+        task.partitions_left(task.run, 1)
         training.deal(
-            task.route, task.run, 0, chunks.of_rows(self._rows, task.form, 1, task.route.chunk_bytes)
+            task.route, Task(task.run, 0), chunks.of_rows(self._rows, task.form, 1, task.route.chunk_bytes)
         )
 
     def count(self) -> int:
@@ -56,15 +59,15 @@ def run(map_fun: Callable[[Any, Any], Any], tf_args: Any, rows: list[Any], num_e
         checkpoints = Checkpoints(storage, os.path.join(folder, "checkpoints"))
         coordinator = Coordinator(Site(None, options, b"", storage, checkpoints, patience=_FOR_EVER), 0)
         stack.callback(coordinator.abort, "map_fun has ended.")
-        manager = NodeManager(0, options.queues, options.queue_bytes, folder, Lender())
+        events = stack.enter_context(Manager(coordinator.address, coordinator.key)).proxy(calls.Members)
+        node = Node(role, options.queues, options.queue_bytes, folder, SharedMemory(), events.failed)
         listener = transport.bind(_HOST, range(1), "")
-        address = listener.getsockname()
-        server = Server(coordinator.key, [listener], manager, manager.queues, manager.scoring)
-        stack.callback(server.close)
-        control = Client(coordinator.address, coordinator.key, None)
-        control.call("offer", Offer(_HOST, "driver"), role)
-        control.call("register", role, address, address, 0, 0, os.getpid())
-        threading.Thread(target=_take_orders, args=(control, manager, server), daemon=True).start()
+        manager = stack.enter_context(Manager(address := listener.getsockname(), coordinator.key))
+        manager.serve([listener], *node.services)
+        control = Manager(coordinator.address, coordinator.key)
+        control.proxy(calls.Members).offer(Offer(_HOST, "driver"), role)
+        control.proxy(calls.Members).register(role, address, address, 0, 0, os.getpid())
+        threading.Thread(target=_take_orders, args=(control, role.name, node, manager), daemon=True).start()
         coordinator.start_workers(lambda _: {})
         coordinator.feeding.begin(TrainCall(_ListSource(rows), None, "input", num_epochs, math.inf))
         coordinator.no_more_work()
@@ -74,16 +77,17 @@ def run(map_fun: Callable[[Any, Any], Any], tf_args: Any, rows: list[Any], num_e
             return Context(link)._call(map_fun, tf_args)
         except Exception:
             # A failure of the feed reaches `map_fun` as a closed connection, or wrapped by TensorFlow.
-            cause = coordinator.hub.cause
+            cause = coordinator.state.cause
             if link.reported or cause:
                 raise link.reported or exceptions.to_error(cause, []) from None  # type: ignore[arg-type]
             raise
 
 
-def _take_orders(control: Client, manager: NodeManager, server: Server) -> None:
-    with control, contextlib.closing(server), contextlib.suppress(transport.LinkError):
+def _take_orders(control: Manager, name: str, node: Node, manager: Manager) -> None:
+    with control, manager, contextlib.suppress(transport.LinkError):
         while True:
-            for order in control.call("beat", manager.status(), []):
+            for order in control.proxy(calls.Members).beat(name, node.feed.status()):
                 if order.name == "stop":
                     return
-                getattr(manager, f"on_{order.name}", lambda *_: None)(*order.args)
+                if not order.is_one_of(ProcessOrders):
+                    node.obey(order)

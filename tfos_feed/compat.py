@@ -11,7 +11,7 @@ def export_saved_model(model: Any, export_dir: str | os.PathLike[str], is_chief:
     from tfos_feed._worker.context import Context
 
     if Context._current is not None:
-        place = Context._current._output_dir(os.fspath(export_dir), is_chief)
+        place = Context._current._saving_to(os.fspath(export_dir), is_chief)
     else:
         from tfos_feed._driver.storage.publication import output_dir
 

@@ -13,7 +13,7 @@ from pyspark.sql import Row, SparkSession, types
 from tfos_feed._core.log import log as _log
 from tfos_feed._driver.coordinator import monitor as _monitor
 from tfos_feed._driver.spark import context as _context
-from tfos_feed._driver.storage.file_server import Transfers
+from tfos_feed._driver.storage.file_server import FileServer
 from tfos_feed._driver.storage.filesystems import Storage
 from tfos_feed._driver.storage.publication import Publication
 from tfos_feed._tasks import tfrecords as _tfrecords
@@ -38,8 +38,8 @@ def saveAsTFRecords(df: Any, output_dir: str | os.PathLike[str], *, compression:
             "A tf.train.Example has only 32-bit floats, so the columns %s are rounded to those.", doubles
         )
     with contextlib.closing(Publication(storage, target)) as publication:
-        server, address = _monitor.listen(*_context.driver_hosts(sc), key, Transfers(storage))
-        with contextlib.closing(server):
+        server, address = _monitor.listen(*_context.driver_hosts(sc), key, FileServer(storage))
+        with server:
             write = partial(
                 _tfrecords.write, address, key, f"{publication.scratch}/attempts", encode, bool(compression)
             )

@@ -144,5 +144,7 @@ def test_equal_arguments_have_one_fingerprint():
 )
 def test_a_deadlock_is_told_from_a_slow_step(doing, quiet, deadlock):
     workers = WorkerStatus(1, 1, Tally(8), **doing), WorkerStatus(1, 1, Tally(400), starving=True)
-    sights = [stalls.Sight("", "", quiet, False, worker, NodeStatus(holding=1)) for worker in workers]
+    sights = [
+        stalls.Sight("", "", quiet, False, worker, NodeStatus(holding={1: "memory"})) for worker in workers
+    ]
     assert stalls.is_deadlock(sights, 30) == deadlock

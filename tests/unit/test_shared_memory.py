@@ -12,15 +12,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 from leaks import wait_until
 
-from tfos_feed._core import dealing, nest
+from tfos_feed._core import dealing, nest, orders
 from tfos_feed._core.inbox import Stripe
-from tfos_feed._core.messages import Form
+from tfos_feed._core.messages import Form, Role
 from tfos_feed._feeder import chunks
-from tfos_feed._node.manager import NodeManager
-from tfos_feed._node.shared_memory import Lender
-from tfos_feed._wire import shared_memory, transport
+from tfos_feed._node.manager import Node
+from tfos_feed._node.shared_memory import SharedMemory
+from tfos_feed._wire import calls, shared_memory, transport
 from tfos_feed._wire.frames import Payload
-from tfos_feed._wire.rpc import Client, Server
+from tfos_feed._wire.rpc import Manager
 from tfos_feed._wire.shared_memory import Placed, Room
 
 MIB = 1 << 20
@@ -87,48 +87,55 @@ def test_every_row_once_from_a_chunk_of_several_pieces(workers, cursor, count):
         assert share == [*range(count)[even], *([] if extra is None else [extra])]
 
 
-class Node:
+class RunningNode:
     """A node with one slot, and a pass that is running."""
 
     def __init__(self, stack, folder):
-        self._stack, self._local, lender = stack, f"\0test-{secrets.token_hex(8)}", Lender(MIB, 2 * MIB)
+        self._stack, self._local = stack, f"\0test-{secrets.token_hex(8)}"
         listeners = socket.socket(socket.AF_UNIX), transport.bind("127.0.0.1", range(1), "")
         listeners[0].bind(self._local)
         listeners[0].listen()
-        self.tcp, self.manager = listeners[1].getsockname(), NodeManager(0, [], 99 * MIB, folder, lender)
-        stack.callback(Server(b"key", listeners, self.manager, lender).close)
-        self.manager.on_open(1, 0, False)
-        self.manager.on_start_run(1, 1, False)
+        self.tcp = listeners[1].getsockname()
+        node = Node(Role(0, "worker", 0, 0), [], 99 * MIB, folder, SharedMemory(MIB, 2 * MIB), print)
+        self.connect().serve(listeners, *node.services)
+        self.orders = orders.written_to(node.obey)
+        self.orders.open(1, 0, False)
+        self.orders.start_run(1, 1, False)
 
     def connect(self, address=None):
-        return self._stack.enter_context(Client(address or self._local, b"key", 10))
+        return self._stack.enter_context(Manager(address or self._local, b"key", 10))
 
-    def put(self, feeder, partition, slot=None):
-        room = Room(shared_memory.attach(feeder, writable=True), slot) if slot else Room()
-        payload = room.refer(Payload.of(room.join([np.full(100_000, partition, np.uint8)])))
-        return feeder.call("put", 1, Stripe(partition, 0, 100_000, 0, 100_000, payload)).slot
+
+def slot_for(feeder):
+    return feeder.proxy(calls.FeedQueue).join(1, 100_000)[1]
+
+
+def put(feeder, partition, slot):
+    room = Room(shared_memory.attach(feeder, writable=True), slot)
+    payload = room.refer(Payload.of(room.join([np.full(100_000, partition, np.uint8)])))
+    feeder.proxy(calls.FeedQueue).put(1, Stripe(partition, 0, 100_000, 0, 100_000, payload))
 
 
 def test_a_slot_has_one_user_at_a_time_and_always_comes_back(tmp_path, monkeypatch):
     monkeypatch.delattr(os, "memfd_create", raising=False)  # As in Conda's Pythons.
     with contextlib.ExitStack() as stack:
-        node = Node(stack, str(tmp_path))
+        node = RunningNode(stack, str(tmp_path))
         first, second, worker = node.connect(), node.connect(), node.connect()
-        assert node.put(node.connect(node.tcp), 0) is None
-        slot = node.put(first, 0)
-        assert slot and node.put(second, 0) is None
+        assert slot_for(node.connect(node.tcp)) is None
+        slot = slot_for(first)
+        assert slot and slot_for(second) is None
 
-        assert node.put(first, 1, slot) is None
-        [_, (_, placed)], _ = worker.call("take", 1)
-        assert node.put(second, 0) is None
-        assert (placed.open(shared_memory.attach(worker, writable=False)) == 1).all()
-        worker.call("give_back", placed.slot)
-        assert node.put(second, 0) == slot
+        put(first, 1, slot)
+        [item], _ = worker.proxy(calls.FeedQueue).get(1)
+        assert slot_for(first) is None
+        assert (item.payload.open(shared_memory.attach(worker, writable=False)) == 1).all()
+        worker.proxy(calls.FeedQueue).task_done(1)
+        assert slot_for(second) == slot
 
-        node.put(second, 1, slot)  # A retry, which is dropped.
-        assert node.put(second, 0) == slot
-        node.put(second, 2, slot)
-        node.manager.on_leave(1)
-        assert node.put(second, 0) == slot
-        second.channel.close()
-        assert wait_until(lambda: node.put(first, 0), 10) == slot
+        put(second, 1, slot)  # A retry, which is dropped.
+        assert slot_for(second) == slot
+        put(second, 2, slot)
+        node.orders.leave(1)
+        assert slot_for(second) == slot
+        second.shutdown()
+        assert wait_until(lambda: slot_for(first), 10) == slot

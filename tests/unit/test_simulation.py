@@ -1,201 +1,333 @@
-"""The protocol under arbitrary schedules, driving the product's own ledger, inboxes, schedule and batcher.
+"""The protocol under arbitrary schedules, driving the product's own schedule, inboxes, epoch rule and batcher.
 
-Workers all-reduce at every step, task slots are few, queues hold as little as one stripe, feeders die
-between two stripes, and speculative twins run beside them.
+Workers all-reduce at every step, task slots are few, queues hold as little as one stripe, and orders reach the
+nodes late. Workers look, rewind, count, read validation rows and wait for jobs of the user's. Feeders die between
+two stripes or are cut off upstream, and speculative twins run beside them.
 """
 
+import functools
+from collections import Counter, deque
 from dataclasses import dataclass, field
+from random import Random
 
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tfos_feed._core import dealing, steps
+from tfos_feed._core import dealing, orders, steps
+from tfos_feed._core.epochs import Extent, extent
 from tfos_feed._core.inbox import Inbox, Stripe
 from tfos_feed._core.messages import Form, Round, Tally
-from tfos_feed._core.passes import Schedule
+from tfos_feed._core.passes import Pass, Schedule
 from tfos_feed._worker.batches import batching
+from tfos_feed.errors import DataError
 
-ROUND, FORM = Round(1, "input", 2), Form()
+FORM, OTHER_COLUMNS, VALIDATION = Form(), Form(columns=("other",)), Form("validation")
+EPOCHS, HELD_OUT = 2, [[-1, -2, -3], [-4, -5]]
+
+
+@dataclass(frozen=True)
+class Case:
+    workers: int
+    sizes: list
+    batch_size: int
+    drop: bool
+    cache: bool
+    slots: int
+    chunk: int
+    limit: int
+    faults: int
+    curiosity: float  # How often a worker does something other than take a step.
 
 
 @dataclass
+class Job:
+    """Spark's side of it. Without a run, it is a count or a job of the user's."""
+
+    pending: list
+    run: int | None = None
+    feeds: Pass | None = None
+    tasks: list = field(default_factory=list)  # Each is a partition and its feeder.
+
+
 class World:
-    workers: int
-    limit: int
-    schedule: Schedule
-    inboxes: list = field(default_factory=list)  # By rank, then by pass.
-    reduced: list = field(default_factory=list)  # By rank: how many all-reduces it has entered.
+    """Its actors are generators, which yield True after each thing that they do, and False while they wait."""
 
-    def deliver(self):
-        for order in self.schedule.orders:
-            for rank in range(self.workers) if order.rank is None else [order.rank]:
-                if order.name == "open":
-                    self.inboxes[rank][order.args[0]] = Inbox()
-                elif order.name == "seal":
-                    self.inboxes[rank][order.args[0]].seal(order.args[1], rank)
-        self.schedule.orders.clear()
+    def __init__(self, case, random):
+        self.case, self.random, self.round = case, random, Round(1, "input", EPOCHS, case.cache)
+        self.partitions = [
+            list(range(sum(case.sizes[:n]), sum(case.sizes[: n + 1]))) for n in range(len(case.sizes))
+        ]
+        self.ranks, self.faults = range(case.workers), case.faults
+        self.inboxes = [Inbox(rank, case.limit, 10**9, lambda payload: None) for rank in self.ranks]
+        self.mail = [deque() for _ in self.ranks]
+        self.schedule = Schedule(case.workers, self.tell)
+        self.jobs, self.held = [], Counter()
+        self.reduced = [0] * case.workers  # How many all-reduces each worker has entered.
+        self.begun, self.excused = Counter(), set()  # By pass and partition.
+        self.seen = set()
 
-    def holds_back(self, rank, pass_id):
-        total = sum(inbox.nbytes for inbox in self.inboxes[rank].values())
-        return self.inboxes[rank][pass_id].holds_back(total, self.limit)
+    def tell(self, rank):
+        return orders.written_to(
+            lambda order: [self.mail[r].append(order) for r in self.ranks if rank in (None, r)]
+        )
 
-
-def feeder(world, running, partition, rows, chunk, last_sent):
-    """Yields True after each thing that it does, and False while it waits."""
-    workers, sent = world.workers, [0] * world.workers
-    for start in range(0, len(rows) + 1, chunk * workers):
-        part = rows[start : start + chunk * workers]
-        cursor = running.ledger.tail(partition, len(rows)) if len(part) < chunk * workers else 0
-        yield True
-        fresh = []
-        for rank in range(workers):
-            even, extra = dealing.stripe(len(part), rank, workers, cursor)
-            mine = part[even] + ([] if extra is None else [part[extra]])
-            inbox = world.inboxes[rank][running.id]
-            if item := inbox.accept(Stripe(partition, sent[rank], len(mine), 0, len(mine), mine)):
-                inbox.put(item)
-                fresh.append(rank)
-            sent[rank], last_sent[rank] = sent[rank] + len(mine), len(mine)
-            yield True
-        while fresh := [rank for rank in fresh if world.holds_back(rank, running.id)]:
+    def until(self, ready):
+        while not ready():
             yield False
+
+    def supervisor(self, rank):
+        while True:
+            yield from self.until(lambda: self.mail[rank])
+            while self.mail[rank]:
+                order = self.mail[rank].popleft()
+                self.seen.add(order.name)
+                order.give_to(self.inboxes[rank])
+            yield True
+
+    def coordinator(self):
+        schedule = self.schedule
+        while True:
+            before = sum(map(len, self.mail)), len(self.jobs)
+            starved = any(job.pending and not job.tasks for job in self.jobs) and not self.free_slots()
+            for job in [job for job in self.jobs if job.run in schedule.running]:
+                if not (job.pending or job.tasks):
+                    schedule.seal(job.feeds, 0)
+                elif starved and self.held[job.run]:
+                    schedule.give_way(job.feeds, 0)
+            self.jobs = [job for job in self.jobs if job.run is None or job.run in schedule.running]
+            for each in schedule.start_runs():
+                self.seen.add("resumed" if each.unfinished else "started")
+                left = schedule.partitions_left(each.run.id, len(self.rows_of(each)))
+                self.jobs.append(Job(left, each.run.id, each))
+            yield before != (sum(map(len, self.mail)), len(self.jobs))
+
+    def rows_of(self, each):
+        return HELD_OUT if each.form == VALIDATION else self.partitions
+
+    def free_slots(self):
+        return self.case.slots - sum(len(job.tasks) for job in self.jobs)
+
+    def spark(self):
+        """First in, first out. A failed task goes to the back of its job."""
+        while True:
+            if self.free_slots() and (job := next((job for job in self.jobs if job.pending), None)):
+                number = job.pending.pop(0)
+                job.tasks.append((number, self.feeder(job, number) if job.run else iter([True])))
+                yield True
+                continue
+            moved, tasks = False, [(job, task) for job in self.jobs for task in job.tasks]
+            for job, task in self.random.sample(tasks, len(tasks)):
+                if moved := self.strike(job, task) or self.advance(job, task):
+                    break
+            yield moved
+
+    def strike(self, job, task):
+        if not (job.run and self.faults and self.random.random() < 0.1):
+            return False
+        self.faults -= 1
+        self.excused.add((job.feeds.id, task[0]))
+        if self.random.random() < 0.3:
+            job.pending.insert(0, task[0])  # A speculative twin.
+        else:
+            self.kill(job, task)
+            job.pending.append(task[0])
+        return True
+
+    def kill(self, job, task):
+        job.tasks.remove(task)
+        task[1].close()
+
+    def advance(self, job, task):
+        moved = next(task[1], None)
+        if moved is None or moved == "failed":
+            job.tasks.remove(task)
+            job.pending = [number for number in job.pending if number != task[0]] + [task[0]] * bool(moved)
+            for twin in [other for other in job.tasks if other[0] == task[0] and not moved]:
+                self.kill(job, twin)
+        return moved is not False
+
+    def feeder(self, job, number):
+        schedule, run, rows = self.schedule, job.run, self.rows_of(job.feeds)[number]
+        if not schedule.begin(run, number):
+            return
+        self.begun[job.feeds.id, number] += 1
+        if cut_off := self.faults and self.random.random() < 0.1:
+            self.faults -= 1
+            self.excused.add((job.feeds.id, number))
+            rows = rows[: self.random.randint(0, len(rows))]
+        finished = False
+        try:
+            finished = yield from self.deal(run, number, rows, cut_off)
+        finally:
+            schedule.end(run, number, finished)
+        if cut_off:
+            yield "failed"
+        yield from self.until(lambda: run in schedule.running and not job.feeds.keeps_slots)
+
+    def deal(self, run, number, rows, cut_off):
+        size, sent = self.case.chunk * self.case.workers, [0] * self.case.workers
+        for start in range(0, len(rows) + 1, size):
+            part = rows[start : start + size]
+            for inbox in self.inboxes:
+                yield from self.until(functools.partial(inbox.knows, run))
+                while inbox.holds_back(run):
+                    self.held[run] += 1
+                    try:
+                        yield False
+                    finally:
+                        self.held[run] -= 1
+            if len(part) < size and cut_off and self.notices_a_cut():
+                return False
+            cursor = self.schedule.tail(run, number, len(rows)) if len(part) < size else 0
+            if cursor is None:
+                return False
+            yield True
+            for rank, inbox in enumerate(self.inboxes):
+                even, extra = dealing.stripe(len(part), rank, self.case.workers, cursor)
+                mine = part[even] + ([] if extra is None else [part[extra]])
+                inbox.put(
+                    run, Stripe(number, sent[rank], len(mine), 0, len(mine), mine), inbox.place_for(run)
+                )
+                self.seen |= {place for place, nbytes in inbox.nbytes.items() if nbytes}
+                sent[rank] += len(mine)
+                yield True
+        return True
+
+    def notices_a_cut(self):
+        return True
 
 
 class Starved(Exception):
     pass
 
 
-def worker(world, rank, batch_size, drop, epochs, out):
-    for _ in range(epochs):
-        mine = world.schedule.open(rank, ROUND, FORM, 0, 0)
-        world.deliver()
-        inbox, taken = world.inboxes[rank][mine.id], []
-        out.append([])
+class Worker:
+    def __init__(self, world, rank):
+        self.world, self.rank, self.case = world, rank, world.case
+        self.schedule, self.inbox = world.schedule, world.inboxes[rank]
+        self.epochs, self.seat, self.parked = [], None, {}
 
-        def blocks(inbox=inbox, taken=taken):
-            yield from taken
-            if inbox.items or not inbox.totals:
+    def run(self):
+        for _ in range(EPOCHS):
+            while self.is_curious():
+                yield from self.look()
+            yield from self.open(FORM)
+            self.epochs.append(batches := [])
+            while not self.tally.finished:
+                batches.append((yield from self.next_batch()))
+                if self.tally.finished:
+                    self.tally.settled = True
+                    self.move(self.seat, "left")
+                    self.seat = None
+                if self.is_curious():
+                    yield from self.errand()
+                self.world.reduced[self.rank] += 1
+                yield True
+                yield from self.world.until(lambda: min(self.world.reduced) >= self.world.reduced[self.rank])
+
+    def is_curious(self):
+        return self.world.random.random() < self.case.curiosity
+
+    def look(self):
+        yield from self.open(self.world.random.choice([FORM, OTHER_COLUMNS]))
+        for _ in range(self.world.random.randint(1, 2)):
+            yield from self.next_batch()
+            if self.tally.finished:
+                break
+        self.tally = Tally()
+        self.move(self.seat, "idle")
+        if self.is_curious():
+            yield from self.errand()
+
+    def errand(self):
+        world = self.world
+        if world.random.random() < 0.5:
+            world.jobs.append(job := Job([0, 1]))
+            yield True
+            yield from world.until(lambda: not (job.pending or job.tasks))
+            return
+        kept = self.schedule.validation(world.round, VALIDATION, 0)
+        yield True
+        yield from world.until(lambda: kept.totals and self.inbox.is_sealed(kept.id))
+        assert sum(item.rows for item in self.inbox.kept[kept.id]) == kept.totals[self.rank]
+
+    def move(self, seat, state):
+        return self.schedule.move(self.rank, seat.id, state, self.tally, 0)
+
+    def open(self, form):
+        if self.seat:
+            assert extent(self.tally) is Extent.LOOK
+            self.parked[self.seat.form] = self.seat, self.items, self.totals
+        self.tally, (self.seat, self.items, self.totals) = Tally(), self.parked.pop(form, [None] * 3)
+        for seat, _, _ in self.parked.values():
+            self.move(seat, "parked")
+        if self.seat and self.move(self.seat, "reading"):
+            self.world.seen.add("rewound")
+        else:
+            floor = steps.rows_needed(2, self.case.batch_size, self.case.drop)
+            self.seat = self.schedule.open(self.rank, self.world.round, form, floor, 0)
+            self.items, self.totals = [], None
+            if self.seat.kept_as not in (None, self.seat.id):
+                yield from self.world.until(lambda: self.inbox.is_sealed(self.seat.kept_as))
+                self.items, self.totals = self.inbox.kept[self.seat.kept_as], self.seat.totals
+        yield True
+
+    def next_batch(self):
+        size, drop = self.case.batch_size, self.case.drop
+
+        def blocks():
+            yield from ([np.array(item.payload[item.skip :])] for item in self.items)
+            if not self.totals or sum(item.rows for item in self.items) < self.totals[self.rank]:
                 raise Starved
 
-        def plan(inbox=inbox):
-            return steps.plan(inbox.totals, rank, batch_size, drop)
-
-        final = None
-        while final is None:
+        while True:
+            # A generator cannot be resumed after it has starved, so it is run again up to this step.
+            replay = batching.batches(
+                blocks(), lambda: [()], size, drop, lambda: steps.plan(self.totals, self.rank, size, drop)
+            )
             try:
-                # A generator cannot be resumed after it has starved, so it is run again up to this step.
-                replay = batching.batches(blocks(), lambda: [()], batch_size, drop, plan)
-                for _ in range(len(out[-1]) + 1):
+                for _ in range(self.tally.steps + 1):
                     batch, final = next(replay)
             except Starved:
-                final, item = None, inbox.items and inbox.take()
-                if item:
-                    taken.append([np.array(item.payload[item.skip :])])
-                yield bool(item)
-                continue
-            out[-1].append(batch[0].tolist())
-            if final:
-                world.schedule.leave(rank, mine.id, Tally(steps=len(out[-1]), finished=True), 0)
-            world.reduced[rank] += 1
-            yield True
-            while min(world.reduced) < world.reduced[rank]:
-                yield False
+                yield from self.fetch()
+            else:
+                self.tally = Tally(steps=self.tally.steps + 1, finished=final is not None)
+                return batch[0].tolist()
 
-
-def spark(world, partitions, slots, chunk, random, faults):
-    """Runs the jobs that the schedule asks for. A failed task goes to the back of the queue."""
-    while True:
-        running = world.schedule.decide(held=False, errand=False, now=0)
-        world.deliver()
-        if running is None:
-            yield False
-            continue
-        pending, tasks, done = list(range(len(partitions))), [], set()
-
-        def lose(task, running=running, tasks=tasks):
-            tasks.remove(task)
-            for rank, rows in enumerate(task[2]):
-                world.inboxes[rank][running.id].feeder_lost(rows)
-
-        while len(done) < len(partitions):
-            while len(tasks) < slots and pending:
-                number, last_sent = pending.pop(0), [0] * world.workers
-                tasks.append(
-                    (number, feeder(world, running, number, partitions[number], chunk, last_sent), last_sent)
-                )
-            if faults and random.random() < 0.15:
-                faults -= 1
-                task = random.choice(tasks)
-                if random.random() < 0.3:
-                    pending.insert(0, task[0])  # A speculative twin.
-                else:
-                    lose(task)
-                    pending.append(task[0])
-                yield True
-                continue
-            moved = False
-            for task in random.sample(tasks, len(tasks)):
-                moved = next(task[1], None)
-                if moved is None:
-                    tasks.remove(task)
-                    done.add(task[0])
-                    pending = [number for number in pending if number != task[0]]
-                    for twin in [other for other in tasks if other[0] == task[0]]:
-                        lose(twin)
-                if moved is not False:
-                    break
-            yield moved is not False
-        world.schedule.seal(0)
-        world.deliver()
+    def fetch(self):
+        self.schedule.note(self.rank, self.seat.id, self.tally, True, 0)
+        yield True
+        yield from self.world.until(lambda: self.inbox.has_news(self.seat.id))
+        self.schedule.note(self.rank, self.seat.id, self.tally, False, 0)
+        items, self.totals = self.inbox.get(self.seat.id)
+        self.items += items
+        self.inbox.task_done(self.seat.id)
         yield True
 
 
-def simulate(workers, sizes, batch_size, drop, slots, chunk, limit, faults, random):
-    partitions = [list(range(sum(sizes[:n]), sum(sizes[: n + 1]))) for n in range(len(sizes))]
-    world = World(workers, limit, Schedule(workers), [{} for _ in range(workers)], [0] * workers)
-    outs = [[] for _ in range(workers)]
-    running = [worker(world, rank, batch_size, drop, 2, outs[rank]) for rank in range(workers)]
-    jobs, idle_rounds = spark(world, partitions, slots, chunk, random, faults), 0
-    while running:
-        moved = False
-        for actor in random.sample([*running, jobs], len(running) + 1):
-            moved = next(actor, None)
-            if moved is None:
+def simulate(case, random):
+    world = World(case, random)
+    workers = [Worker(world, rank) for rank in world.ranks]
+    running = [worker.run() for worker in workers]
+    others, idle_rounds = [world.spark(), world.coordinator(), *map(world.supervisor, world.ranks)], 0
+    for _ in range(200_000):
+        for actor in random.sample([*running, *others], len(running) + len(others)):
+            if (moved := next(actor, None)) is None:
                 running.remove(actor)
             if moved is not False:
                 break
         idle_rounds = idle_rounds + 1 if moved is False else 0
-        assert idle_rounds < 2, "deadlock"
-    return outs
+        assert idle_rounds < 3, "deadlock"
+        if not running:
+            return world, [worker.epochs for worker in workers]
+    raise AssertionError("no end")
 
 
-@st.composite
-def cases(draw):
-    workers = draw(st.integers(1, 4))
-    batch_size, drop = draw(st.integers(1, 5)), draw(st.booleans())
-    sizes = draw(st.lists(st.sampled_from([0, 1, 2, 3, 7, 16, 40]), min_size=1, max_size=8))
-    sizes.append(max(workers * (batch_size if drop else 1) - sum(sizes), 0))
-    slots, chunk, limit, faults = (draw(st.integers(*span)) for span in [(1, 3), (1, 8), (0, 4), (0, 5)])
-    return (
-        workers,
-        sizes,
-        batch_size,
-        drop,
-        slots,
-        chunk,
-        limit,
-        faults,
-        draw(st.randoms(use_true_random=True)),
-    )
-
-
-@settings(max_examples=1000)
-@given(cases())
-def test_every_row_once_and_equal_steps_without_deadlock(case):
-    workers, sizes, batch_size, drop = case[:4]
-    rows, outs = sum(sizes), simulate(*case)
+def check(case, random):
+    world, outs = simulate(case, random)
+    rows, workers, batch_size, drop = sum(case.sizes), case.workers, case.batch_size, case.drop
     for epoch in zip(*outs, strict=True):
         assert {len(batches) for batches in epoch} == {steps.steps_per_epoch(rows, workers, batch_size, drop)}
         assert all(0 < len(batch) <= batch_size for batches in epoch for batch in batches)
@@ -205,18 +337,63 @@ def test_every_row_once_and_equal_steps_without_deadlock(case):
         else:
             assert set(seen) == set(range(rows))
             assert len(seen) - rows == (-rows % workers if batch_size == 1 else 0)
-    if not drop and batch_size > 1:
+    if not (drop or case.cache) and batch_size > 1:
         totals = [sum(len(batch) for epoch in out for batch in epoch) for out in outs]
         assert max(totals) - min(totals) <= 1
+    assert world.schedule.epochs[1] == EPOCHS
+    assert all(times == 1 for key, times in world.begun.items() if key not in world.excused), "ran twice"
+    return world.seen
 
 
-def test_the_simulation_finds_the_deadlock_that_a_lost_feeders_slack_prevents(monkeypatch):
-    monkeypatch.setattr(Inbox, "feeder_lost", lambda self, rows: None)
+@st.composite
+def cases(draw):
+    workers = draw(st.integers(1, 4))
+    batch_size, drop = draw(st.integers(1, 5)), draw(st.booleans())
+    sizes = draw(st.lists(st.sampled_from([0, 1, 2, 3, 7, 16, 40]), min_size=1, max_size=8))
+    sizes.append(max(workers * (batch_size if drop else 1) - sum(sizes), 0))
+    cache, curiosity = draw(st.sampled_from([False] * 4 + [True])), draw(st.sampled_from([0, 0.1, 0.5]))
+    numbers = (draw(st.integers(*span)) for span in [(1, 3), (1, 8), (1, 4), (0, 5)])
+    return Case(workers, sizes, batch_size, drop, cache, *numbers, curiosity)
 
-    @settings(max_examples=1000, phases=["generate"])
-    @given(cases())
-    def search(case):
-        simulate(*case)
 
-    with pytest.raises(AssertionError, match="deadlock"):
-        search()
+def search(**options):
+    seen = set()
+
+    @settings(max_examples=1000, **options)
+    @given(cases(), st.integers(0, 2**32).map(Random))
+    def one(case, random):
+        seen.update(check(case, random))
+
+    one()
+    return seen
+
+
+def test_every_row_once_and_equal_steps_without_deadlock():
+    assert search() >= {"give_way", "spilled", "resumed", "kept", "rewound", "feeder_lost"}
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "broken", "error", "message"),
+    [
+        (Inbox, "feeder_lost", lambda *_: None, AssertionError, "deadlock"),
+        (Inbox, "give_way", lambda *_: None, AssertionError, "deadlock"),
+        (
+            Schedule,
+            "give_way",
+            lambda self, each, now: self.stop_run(each),
+            AssertionError,
+            "ran twice|deadlock",
+        ),
+        (World, "notices_a_cut", lambda self: False, DataError, "when Spark ran it again"),
+    ],
+    ids=[
+        "no slack for a lost feeder",
+        "no spill",
+        "a run is cancelled to give way",
+        "a cut counts as the end",
+    ],
+)
+def test_the_simulation_finds_what_each_rule_prevents(monkeypatch, owner, name, broken, error, message):
+    monkeypatch.setattr(owner, name, broken)
+    with pytest.raises(error, match=message):
+        search(phases=["generate"], report_multiple_bugs=False)

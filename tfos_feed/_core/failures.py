@@ -2,6 +2,7 @@
 
 import re
 import signal
+import traceback
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
@@ -10,13 +11,14 @@ SETTLE = 1.5  # Seconds that a likely symptom waits for its cause to be reported
 
 Kind = Literal[
     "raised",  # `map_fun` raised.
+    "complained",  # It put something on the error queue.
     "died",  # The worker's process ended.
     "lost",  # The supervisor, its executor or its host is gone.
     "early",  # A worker returned while another still needed it.
     "timeout",
     "data",
     "startup",
-    "link",  # A feeder could not reach the cluster.
+    "link",  # A feeder could not reach the cluster, or the nodes the driver.
     "spark",  # A Spark job failed.
     "stopped",  # The user stopped the cluster or the Spark context.
 ]
@@ -32,10 +34,21 @@ class Failure:
     pickled: bytes | None = field(default=None, repr=False)
     signal: int | None = None
     original: BaseException | None = None  # Only for what was raised on the driver.
+    final: bool = False  # The user's own time limit has run out, so no restart is wanted.
     when: float = 0.0  # By the coordinator's clock, as hosts' clocks differ.
 
     def is_tensorflow(self, *names: str) -> bool:
         return any(f"tensorflow.python.framework.errors_impl.{name}Error" in self.classes for name in names)
+
+
+def complaint(item: object) -> Failure:
+    """What an item on the error queue means."""
+    if isinstance(item, Failure):
+        return item
+    if isinstance(item, BaseException):
+        trace = "".join(traceback.format_exception(item))
+        return Failure("complained", f"{type(item).__name__}: {item}", traceback=trace)
+    return Failure("complained", str(item))
 
 
 def is_symptom(failure: Failure) -> bool:

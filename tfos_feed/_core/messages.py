@@ -1,11 +1,15 @@
 """What the processes tell each other."""
 
 import signal
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 Address = tuple[str, int] | str  # A host and a port, or the name of a Unix socket.
 Name = str | int  # A column: a field's name, or a position in a tuple.
+Totals = tuple[int, ...]  # A sealed pass's rows, by rank.
+# A worker in a pass. After a look it is idle, and parked once it has opened another.
+SeatState = Literal["reading", "idle", "parked", "left"]
 
 RUN_PROPERTY = "tfos_feed.run"  # The local property that tells a feed task which run it belongs to.
 BEAT = 0.25  # Seconds between two heartbeats.
@@ -67,8 +71,9 @@ class Tally:
     dropped: int = 0
     padded: int = 0
     waited: float = 0.0
-    finished: bool = False
-    look: bool = False  # Keras has read this far only to peek at its first batch.
+    finished: bool = False  # It has had the last batch.
+    settled: bool = False  # It knows that, or it has left for good.
+    peek: bool = False  # It reads only for the types of the first batch.
 
 
 @dataclass(frozen=True)
@@ -76,7 +81,8 @@ class WorkerStatus:
     progress: int = 0  # Grows with anything that counts as progress.
     pass_id: int | None = None
     tally: Tally = field(default_factory=Tally)
-    starving: bool = False
+    starving: bool = False  # It waits for Spark: for rows, or for a fact about them.
+    wants_rows: bool = False  # Of the pass that it is in.
     saving: bool = False
     terminated: bool = False
     op_seconds: float = 0.0  # How long the main thread has been inside one TensorFlow call.
@@ -90,8 +96,8 @@ class WorkerStatus:
 @dataclass(frozen=True)
 class NodeStatus:
     rows: int = 0
-    nbytes: int = 0
-    holding: int = 0  # The run whose feeders have had to wait for room here since the last beat, if any.
+    # The runs whose feeders have had to wait here since the last beat, each with the place that was full.
+    holding: Mapping[int, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -164,12 +170,3 @@ class Briefing:
     queue_bytes: int
     log_level: int
     program: bytes = field(repr=False)
-
-
-@dataclass(frozen=True)
-class Order:
-    """A call that the coordinator makes on a node, or on every training node."""
-
-    name: str
-    args: tuple[Any, ...] = ()
-    rank: int | None = None

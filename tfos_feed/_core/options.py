@@ -13,6 +13,11 @@ QUEUE_BYTES = 64 << 20
 MAX_ROW_BYTES = 256 << 20
 
 
+def spill_bytes(queue_bytes: int) -> int:
+    """How much of a node's disk the passes that give way may fill."""
+    return max(256 * queue_bytes, 1 << 30)
+
+
 class InputMode:
     """Whether the workers read their own data, or Spark feeds them."""
 

@@ -1,26 +1,39 @@
-"""Which pass each worker is in, and which pass has the Spark job.
+"""Which pass each worker is in, and which passes have a Spark job.
 
-A worker has a *seat* in a pass from when it opens it. The seat is idle while the worker has only
-looked at the head, and could as well start on another pass. A *run* is one Spark job for a pass. Blocked
-feeders hold every task slot, so one run goes at a time. A pass that has to give way is closed if all
-of its seats are idle. Otherwise it is suspended, and its next run is to the nodes like a retry.
+A worker has a *seat* in a pass from when it opens it. One that has only looked at the head keeps its seat, idle
+or parked, so that it can come back to the same pass as the others. A *run* is one Spark job, for the partitions
+that a pass lacks.
+
+Feeders that wait for room hold task slots. When another job needs one, whoever's it is, the run *gives way*: its
+feeders finish their partitions into the nodes' disks, and no new one starts. The next run starts when a worker
+is out of rows. A pass that has only been looked at is closed instead.
 """
 
 import math
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Literal
 
 from tfos_feed._core.dealing import Ledger, check_enough
-from tfos_feed._core.messages import Form, Order, Round, Tally
-from tfos_feed._core.steps import HEAD
+from tfos_feed._core.epochs import Extent, extent
+from tfos_feed._core.log import log
+from tfos_feed._core.messages import Form, Round, SeatState, Tally, Totals
+from tfos_feed._core.orders import PassOrders
+from tfos_feed.errors import DataError
 
 
 @dataclass
 class Seat:
-    state: Literal["reading", "idle", "left"] = "reading"
-    starving: bool = False
+    state: SeatState = "reading"
+    wants_rows: bool = False
     tally: Tally = field(default_factory=Tally)
+
+
+@dataclass
+class Run:
+    id: int
+    giving_way: bool = False
+    feeders: Counter[int] = field(default_factory=Counter)  # Those that are dealing, by partition.
 
 
 @dataclass
@@ -29,47 +42,65 @@ class Pass:
     round: Round
     form: Form
     opened: float
-    spool: int | None  # The pass whose files on the nodes hold these rows, or will.
+    kept_as: int | None  # The pass whose files on the nodes hold these rows, or will.
     seats: dict[int, Seat] = field(default_factory=dict)
+    run: Run | None = None
     ledger: Ledger | None = None
-    totals: tuple[int, ...] | None = None
-    used: bool = False  # A worker has left it after more than a look.
+    unfinished: set[int] | None = None  # Partitions, once Spark has said how many there are.
+    totals: Totals | None = None
     exact: bool = True
     ended: float | None = None
 
-    def has(self, *states: str) -> bool:
+    def has(self, *states: SeatState) -> bool:
         return any(seat.state in states for seat in self.seats.values())
 
     def is_epoch(self, workers: int) -> bool:
-        """`next_batch` may hand out a worker's last row before the worker knows that it is the last."""
         totals = self.totals if self.form.as_rows and self.totals else [None] * workers
         return len(self.seats) == workers and all(
-            seat.tally.finished or seat.tally.rows == totals[rank] for rank, seat in self.seats.items()
+            extent(seat.tally, totals[rank]) is Extent.WHOLE for rank, seat in self.seats.items()
         )
 
     @property
-    def trains(self) -> bool:
-        return self.form.purpose == "train" and not any(seat.tally.look for seat in self.seats.values())
+    def used(self) -> bool:
+        """A worker has left it after more than a look."""
+        return any(s.state == "left" and extent(s.tally) is not Extent.LOOK for s in self.seats.values())
 
     @property
-    def starving(self) -> bool:
-        return any(seat.starving and seat.state == "reading" for seat in self.seats.values())
+    def trains(self) -> bool:
+        return self.form.purpose == "train" and all(
+            extent(s.tally) is not Extent.PEEK for s in self.seats.values()
+        )
+
+    @property
+    def is_wanted(self) -> bool:
+        waits = any(seat.wants_rows and seat.state == "reading" for seat in self.seats.values())
+        return self.totals is None and (waits or self.form.purpose == "validation")
+
+    @property
+    def keeps_slots(self) -> bool:
+        """Whether Spark would start a partition that has to wait, in a slot that a feeder gave back."""
+        run = self.run
+        return bool(
+            run
+            and run.giving_way
+            and not self.round.stream
+            and (self.unfinished or set()) - set(+run.feeders)
+        )
 
 
 class Schedule:
-    def __init__(self, workers: int, cursor: int = 0) -> None:
-        self.workers = workers
+    def __init__(self, workers: int, tell: Callable[[int | None], PassOrders], cursor: int = 0) -> None:
+        """`tell` gives the orders of one rank's node, or with None those of all."""
+        self.workers, self._tell, self._nodes = workers, tell, tell(None)
         self.live: dict[int, Pass] = {}
+        self.running: dict[int, Pass] = {}  # By run.
         self.history: list[Pass] = []  # Ended training passes that were more than looked at.
         self.epochs: Counter[int] = Counter()  # How many of those were epochs, by round.
         self.sealed_rows: dict[int, int] = {}  # The training rows of each round that has had a pass sealed.
-        self.orders: list[Order] = []  # For the nodes; the caller empties it.
-        self.running: Pass | None = None
-        self.run = 0
-        self._passes = 0
+        self._passes = self._runs = 0
         self._cursor = cursor
-        self._spools: dict[tuple[int, Form], Pass] = {}
-        self._latest = [0] * workers
+        self._kept: dict[tuple[int, Form], Pass] = {}
+        self._last_opened, self._last_used = [0] * workers, [0] * workers  # Passes.
         self._done_with = [0.0] * workers  # The last round that each worker wants no more of.
 
     @property
@@ -77,115 +108,166 @@ class Schedule:
         """The last round that no worker wants any more of."""
         return min(self._done_with)
 
+    # Seats.
+
     def open(self, rank: int, round_: Round, form: Form, floor: int, now: float) -> Pass:
         """Seats a worker in the oldest pass of this form that it has not been in, or else in a new one."""
         joinable = (p for p in self.live.values() if (p.round, p.form) == (round_, form))
         chosen = next((p for p in joinable if rank not in p.seats), None)
         chosen = chosen or self._create(round_, form, floor, now)
-        chosen.seats[rank] = Seat(starving=chosen.totals is None)
-        self._latest[rank] = max(self._latest[rank], chosen.id)
+        chosen.seats[rank] = Seat(wants_rows=chosen.run is None and chosen.unfinished is None)
+        self._last_opened[rank] = max(self._last_opened[rank], chosen.id)
         self._tidy(now)
         return chosen
 
     def validation(self, round_: Round, form: Form, now: float) -> Pass:
-        """The pass that spools the validation rows. It has no seats, since workers read the files."""
-        known = [*self._spools.values(), *self.live.values()]
+        """The pass that keeps the validation rows. It has no seats, since workers read the files."""
+        known = [*self._kept.values(), *self.live.values()]
         found = next((p for p in known if (p.round, p.form) == (round_, form)), None)
         return found or self._create(round_, form, 0, now)
 
-    def note(self, rank: int, pass_id: int, tally: Tally, starving: bool) -> None:
-        seat = self._seat(rank, pass_id)
-        if seat:
-            seat.tally, seat.starving = tally, starving
-
-    def set_reading(self, rank: int, pass_id: int, reading: bool) -> bool:
-        """Marks a seat as in use or idle. False if the pass was closed while it was idle."""
-        seat = self._seat(rank, pass_id)
-        if seat:
-            seat.state = "reading" if reading else "idle"
-        return seat is not None
-
-    def leave(self, rank: int, pass_id: int, tally: Tally, now: float, for_good: bool = False) -> None:
-        seat = self._seat(rank, pass_id)
-        if seat:
-            seat.state, seat.tally = "left", tally
-            self.live[pass_id].used |= tally.finished or tally.steps > (0 if for_good else HEAD)
-            self.orders.append(Order("leave", (pass_id,), rank))
+    def note(self, rank: int, pass_id: int, tally: Tally, wants_rows: bool, now: float) -> None:
+        if seat := self._seat(rank, pass_id):
+            seat.tally, seat.wants_rows = tally, wants_rows
+            if extent(tally) is not Extent.LOOK:
+                self._last_used[rank] = max(self._last_used[rank], pass_id)
             self._tidy(now)
+
+    def move(self, rank: int, pass_id: int, state: SeatState, tally: Tally, now: float) -> bool:
+        """False if the pass was closed while the worker was not reading it."""
+        if seat := self._seat(rank, pass_id):
+            self.note(rank, pass_id, tally, False, now)
+            seat.state = state
+            if state == "left":
+                self._tell(rank).leave(pass_id)
+            self._tidy(now)
+        return pass_id in self.live and seat is not None
 
     def quit(self, rank: int, through_round: float, now: float) -> None:
         """The worker wants nothing more from the rounds up to this one."""
         self._done_with[rank] = max(self._done_with[rank], through_round)
         for each in list(self.live.values()):
             if each.round.number <= through_round and each.form.purpose != "validation":
-                self.leave(rank, each.id, each.seats.setdefault(rank, Seat()).tally, now, for_good=True)
+                self.move(rank, each.id, "left", each.seats.setdefault(rank, Seat()).tally, now)
         # A worker that has terminated may still read the validation rows of its last round.
-        for key in [key for key in self._spools if key[0] <= self.retired < math.inf]:
-            self.orders.append(Order("drop_spool", (self._spools.pop(key).id,)))
+        for key in [key for key in self._kept if key[0] <= self.retired < math.inf]:
+            self._nodes.drop_kept(self._kept.pop(key).id)
 
-    def decide(self, held: bool, errand: bool, now: float) -> Pass | None:
-        """Returns the pass to start a run for, if any. `running` is None once a run should be stopped.
+    # Runs.
 
-        `held` says that the feeders are waiting for room: a job that is not will end, or be held, soon.
-        `errand` says that a job outside any pass, such as a count, needs the task slots.
-        """
-        waiting = [p for p in self.live.values() if p.totals is None and not self._is_ahead(p)]
-        urgent = [p for p in waiting if p.form.purpose == "validation"]
-        starving = [p for p in waiting if p.starving]
-        if self.running:
-            rival = bool(starving) and not self.running.starving
-            if not (held and (errand or urgent or rival)) or self.running.round.stream:
-                return None
-            self._give_way(self.running, now)
-            return self.decide(False, errand, now)
-        if errand:
-            return None
-        chosen = next(iter(urgent + starving + [p for p in waiting if p.has("reading")]), None)
-        if chosen:
-            self.running = chosen
-            chosen.ledger = chosen.ledger or Ledger(self.workers, self._cursor_for(chosen))
-            self.next_run(fresh=False)
+    def start_runs(self) -> list[Pass]:
+        """Those that get a new run."""
+        chosen = [p for p in self.live.values() if p.run is None and p.is_wanted and not self._is_ahead(p)]
+        for each in chosen:
+            each.ledger = each.ledger or Ledger(self.workers, self._cursor_for(each))
+            self._start_run(each, fresh=False)
         return chosen
 
-    def next_run(self, fresh: bool) -> int:
-        """Gives the running pass a new run id: to resume it, or, if `fresh`, for a new micro-batch."""
-        assert self.running and self.running.ledger
-        if fresh:
-            self.running.ledger.forget_partitions()
-        self.run += 1
-        self.orders.append(Order("start_run", (self.run, self.running.id, fresh)))
-        return self.run
+    def next_micro_batch(self, stream: Pass) -> int:
+        assert stream.ledger
+        self.stop_run(stream)
+        stream.ledger.forget_partitions()
+        stream.unfinished = None
+        return self._start_run(stream, fresh=True)
 
-    def seal(self, now: float) -> Pass:
-        """The run has succeeded."""
-        sealed = self.running
-        assert sealed and sealed.ledger
-        self._stop_run()
+    def partitions_left(self, run: int, count: int) -> list[int]:
+        """Of an input with so many, those that the run is for."""
+        if (each := self.running.get(run)) is None:
+            return []
+        each.unfinished = set(range(count)) if each.unfinished is None else each.unfinished
+        return sorted(each.unfinished)
+
+    def begin(self, run: int, partition: int) -> bool:
+        if (each := self.running.get(run)) and each.run:
+            each.run.feeders[partition] += 1
+        return each is not None
+
+    def tail(self, run: int, partition: int, rows: int) -> int | None:
+        each = self.running.get(run)
+        return each.ledger.tail(partition, rows) if each and each.ledger else None
+
+    def end(self, run: int, partition: int, finished: bool) -> None:
+        """A feeder has delivered all of its partition, or is lost."""
+        if (each := self.running.get(run)) and each.run and each.unfinished is not None:
+            each.run.feeders[partition] -= 1
+            if finished:
+                each.unfinished.discard(partition)
+            else:
+                log.debug("Pass %d has lost a feeder of partition %d.", each.id, partition)
+                self._nodes.feeder_lost(each.id, partition)
+            self._pause_if_drained(each)
+
+    def give_way(self, each: Pass, now: float) -> None:
+        """Its feeders wait for room, and another job waits for a task slot."""
+        assert each.run
+        if not (each.used or each.has("reading") or each.round.stream):
+            log.debug("Pass %d has only been looked at, and gives way by closing.", each.id)
+            self._close(each, now)
+        elif not each.run.giving_way:
+            log.debug("Pass %d gives way: partitions %s finish to disk.", each.id, sorted(+each.run.feeders))
+            each.run.giving_way = True
+            self._nodes.give_way(each.id)
+            self._pause_if_drained(each)
+
+    def seal(self, sealed: Pass, now: float) -> None:
+        """Its run has succeeded."""
+        assert sealed.ledger
+        self.stop_run(sealed)
+        if sealed.unfinished and not sealed.round.stream:
+            raise DataError(
+                f"Spark calls the job done, but partition {min(sealed.unfinished)} was not fed to its end."
+            )
         validation = sealed.form.purpose == "validation"
         check_enough(sum(sealed.ledger.totals), self.workers, "validation" if validation else "training")
         sealed.totals, sealed.ledger = tuple(sealed.ledger.totals), None
-        self.orders.append(Order("seal", (sealed.id, sealed.totals)))
-        if sealed.spool is not None:
-            self._spools.setdefault((sealed.round.number, sealed.form), sealed)
+        log.debug("Pass %d is sealed, with %s rows.", sealed.id, sealed.totals)
+        self._nodes.seal(sealed.id, sealed.totals)
+        if sealed.kept_as is not None:
+            self._kept.setdefault((sealed.round.number, sealed.form), sealed)
         if validation:
             self._close(sealed, now)
         else:
             self.sealed_rows.setdefault(sealed.round.number, sum(sealed.totals))
-        return sealed
+
+    def stop_run(self, each: Pass) -> None:
+        if each.run:
+            del self.running[each.run.id]
+            self._nodes.stop_run(each.run.id)
+            each.run = None
+
+    def _start_run(self, each: Pass, fresh: bool) -> int:
+        self._runs += 1
+        each.run, self.running[self._runs] = Run(self._runs), each
+        log.debug("Run %d starts, for pass %d.", self._runs, each.id)
+        self._nodes.start_run(self._runs, each.id, fresh)
+        return self._runs
+
+    def _pause_if_drained(self, each: Pass) -> None:
+        if each.run and each.keeps_slots and not +each.run.feeders:
+            log.debug("Pass %d pauses, with %d partitions left.", each.id, len(each.unfinished or ()))
+            self.stop_run(each)
+
+    # Passes.
 
     def _create(self, round_: Round, form: Form, floor: int, now: float) -> Pass:
         self._passes += 1
-        spooled = form.purpose == "validation" or (round_.cache and form.purpose == "train")
-        created = Pass(self._passes, round_, form, now, self._passes if spooled else None)
-        cached = self._spools.get((round_.number, form))
-        if cached:
-            created.spool, created.totals, created.exact = cached.id, cached.totals, cached.exact
+        is_kept = form.purpose == "validation" or (round_.cache and form.purpose == "train")
+        created = Pass(self._passes, round_, form, now, self._passes if is_kept else None)
+        if cached := self._kept.get((round_.number, form)):
+            created.kept_as, created.totals, created.exact = cached.id, cached.totals, cached.exact
         self.live[created.id] = created
-        self.orders.append(Order("open", (created.id, floor, created.spool == created.id)))
+        log.debug(
+            "Pass %d opens, in round %d, for %s of %s.",
+            created.id,
+            round_.number,
+            form.purpose,
+            form.columns or "all columns",
+        )
+        self._nodes.open(created.id, floor, created.kept_as == created.id)
         for rank, done_with in enumerate(self._done_with):
             if round_.number <= done_with and form.purpose != "validation":
                 created.seats[rank] = Seat("left")
-                self.orders.append(Order("leave", (created.id,), rank))
+                self._tell(rank).leave(created.id)
         return created
 
     def _seat(self, rank: int, pass_id: int) -> Seat | None:
@@ -209,29 +291,22 @@ class Schedule:
         for each in list(self.live.values()):
             if each.form.purpose == "validation" or each.has("reading", "idle"):
                 continue
-            awaited = any(r not in each.seats and self._latest[r] < each.id for r in range(self.workers))
-            if not (each.used and awaited):
+            # A worker that is behind may look at a later pass first. Waiting for it is free once Spark is done.
+            latest = self._last_used if each.totals else self._last_opened
+            awaited = any(r not in each.seats and latest[r] < each.id for r in range(self.workers))
+            if not (each.used and (awaited or each.has("parked"))):
                 self._close(each, now)
 
-    def _give_way(self, running: Pass, now: float) -> None:
-        if running.used or running.has("reading"):
-            self._stop_run()
-        else:
-            self._close(running, now)
-
-    def _stop_run(self) -> None:
-        self.running = None
-        self.orders.append(Order("stop_run"))
-
     def _close(self, closed: Pass, now: float) -> None:
-        if closed is self.running:
-            self._stop_run()
+        self.stop_run(closed)
         del self.live[closed.id]
-        closed.ended, closed.ledger = now, None
-        self.orders.append(Order("close", (closed.id,)))
-        if closed.spool == closed.id and self._spools.get((closed.round.number, closed.form)) is not closed:
-            self.orders.append(Order("drop_spool", (closed.id,)))
+        closed.ended, closed.ledger, closed.unfinished = now, None, None
+        self._nodes.close(closed.id)
+        if closed.kept_as == closed.id and self._kept.get((closed.round.number, closed.form)) is not closed:
+            self._nodes.drop_kept(closed.id)
+        is_epoch = closed.used and closed.trains and closed.is_epoch(self.workers)
+        log.debug("Pass %d closes, %s.", closed.id, "as an epoch" if is_epoch else "and is no epoch")
         if closed.used and closed.trains:
             self.history.append(closed)
-            self.epochs[closed.round.number] += closed.is_epoch(self.workers)
+            self.epochs[closed.round.number] += is_epoch
             self._cursor += sum(closed.totals or ())

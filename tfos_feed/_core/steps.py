@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 from tfos_feed.errors import DataError
 
-HEAD = 16  # A worker keeps this many batches, so that a look at the start of a pass can be rewound.
 LOOK = 6  # One worker can read this many batches while no other reads any: a peek and its prefetch.
 
 

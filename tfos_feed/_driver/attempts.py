@@ -32,13 +32,12 @@ class Attempts:
         self._results: list[Any] | None = None
         self.call: TrainCall | None = None
         self.on_report: OnReport | None = None
-        self.raised = False
         self._launch(site.checkpoints.newest())
-        hub = self.coordinator.hub
-        if any(failure.kind in ("startup", "stopped") for failure in hub.failures):
+        state = self.coordinator.state
+        if any(failure.kind in ("startup", "stopped") for failure in state.failures):
             self.coordinator.close()
-            assert hub.cause
-            raise exceptions.to_error(hub.cause, hub.failures)
+            assert state.cause
+            raise exceptions.to_error(state.cause, state.failures)
 
     def _launch(self, checkpoint: Manifest | None) -> None:
         self.coordinator = Coordinator(self._site, len(self._restarted_after), checkpoint)
@@ -55,7 +54,6 @@ class Attempts:
             raise
 
     def abort(self) -> None:
-        self.raised = True
         self.coordinator.abort("The cluster was stopped by an exception on the driver.")
 
     def feed(self, call: TrainCall, on_report: OnReport | None) -> None:
@@ -67,41 +65,47 @@ class Attempts:
         """Until the cluster has ended well, or `enough(now)`, which is called with the lock held."""
         with self.aborting(), contextlib.closing(Progress()) as progress:
             while self._watch(enough, progress):
-                hub = self.coordinator.hub
-                if hub.cause is None or self.raised:
+                state = self.coordinator.state
+                if state.cause is None:
                     break
                 self._update_report()
-                self._restart_or_raise(exceptions.to_error(hub.cause, hub.failures))
+                self._restart_or_raise(exceptions.to_error(state.cause, state.failures))
             self._update_report()
+
+    def let_go(self) -> None:
+        """Of the last call's input, once no restart can need it."""
+        self.call = self.on_report = None
 
     def results(self) -> list[Any]:
         if self._results is None:
-            workers = self.coordinator.hub.workers
+            workers = self.coordinator.state.workers
             self._results = [pickle.loads(node.result) if node.result else None for node in workers]
-            if self.coordinator.hub.cause is None and not spark.is_stopped(self._site.sc):
+            if self.coordinator.state.cause is None and not spark.is_stopped(self._site.sc):
                 self._site.checkpoints.mark_finished()
         return self._results
 
     def _watch(self, enough: Callable[[float], object], progress: Progress) -> bool:
         """Whether the attempt has ended."""
-        hub, reports = self.coordinator.hub, self.coordinator.reports
+        state, reports = self.coordinator.state, self.coordinator.reports
         reports.listening, shown = self.on_report is not None, 0.0
         try:
             while True:
-                with hub.changed:
-                    now = time.monotonic()
+                with state.changed:
+                    now = state.now()
                     message = reports.pending.popleft() if reports.pending else None
                     if message is None:
-                        if hub.ended or (not (hub.ending or hub.failures) and enough(now)):
-                            return hub.ended
-                        hub.changed.wait(0.1)
+                        if state.ended or (not (state.ending or state.failures) and enough(now)):
+                            return state.ended
+                        state.changed.wait(0.1)
                 if message:
+                    reports.being_handled = True
                     verdict = self.on_report(message.node, message.values.open()) if self.on_report else None
-                    with hub.changed:
+                    with state.changed:
                         # NumPy's False counts, and None does not.
                         reports.stop |= verdict is not None and not verdict
+                        reports.being_handled = False
                         message.handled.set()
-                        hub.changed.notify_all()
+                        state.changed.notify_all()
                 if now - shown > 0.2:
                     shown = now
                     self._show(progress)
@@ -110,11 +114,11 @@ class Attempts:
 
     def _show(self, progress: Progress) -> None:
         feeding = self.coordinator.feeding
-        with self.coordinator.hub.changed:
+        with self.coordinator.state.changed:
             current = next(iter(feeding.live_passes()), None)
             if current is None or self.call is None:
                 return
-            summary = report.summarize(current, feeding.schedule.workers, time.monotonic())
+            summary = report.summarize(current, feeding.schedule.workers, self.coordinator.state.now())
             total = feeding.schedule.sealed_rows.get(current.round.number, self.call.facts.get("count"))
             epoch = feeding.epochs_done() + 1
         progress.update(epoch, summary.rows, total, summary.seconds)
@@ -122,13 +126,13 @@ class Attempts:
     def _update_report(self) -> None:
         coordinator, result = self.coordinator, self.reporting.report
         self.reporting.update(coordinator, len(self._restarted_after))
-        hub = coordinator.hub
-        if (hub.ended or coordinator.all_returned()) and hub.cause is None and not result.finished:
+        state = coordinator.state
+        if (state.ended or coordinator.all_returned()) and state.cause is None and not result.finished:
             result.finished, result.results = True, self.results()
 
     def _restart_or_raise(self, error: BaseException) -> None:
         options, failed = self._site.options, self.coordinator
-        cause = failed.hub.cause
+        cause = failed.state.cause
         assert cause
         if isinstance(error, ClusterError):
             if options.retry_on and cause.kind != "stopped":
@@ -138,10 +142,11 @@ class Attempts:
             retry = bool(options.retry_on and options.max_restarts and options.retry_on(error))
         for line in cause.traceback.splitlines():
             log.error("[%s] %s", cause.node, line)
+        log.debug("The restart policy says %s to %s.", "yes" if retry else "no", type(error).__name__)
         if (
             not retry
             or failed.leases.in_use
-            or failed.out_of_time
+            or cause.final
             or len(self._restarted_after) >= options.max_restarts
             or (self.call and self.call.stream)
         ):
@@ -180,8 +185,5 @@ class Attempts:
         )
         time.sleep(pause)
         self._launch(checkpoint)
-        self.coordinator.grace = failed.grace
-        if self.call and not self.coordinator.hub.failures:
+        if self.call and not self.coordinator.state.failures:
             self.coordinator.feeding.begin(self.call)
-        if failed.hub.closing:
-            self.coordinator.no_more_work()

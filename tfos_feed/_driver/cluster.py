@@ -18,6 +18,7 @@ from tfos_feed._driver import launcher, pickling
 from tfos_feed._driver.attempts import Attempts, OnReport
 from tfos_feed._driver.coordinator.feeding import TrainCall
 from tfos_feed._driver.coordinator.monitor import Site
+from tfos_feed._driver.coordinator.state import Stage
 from tfos_feed._driver.spark import context as spark
 from tfos_feed._driver.spark import sources, streams
 from tfos_feed._driver.spark.jobs import callers_properties
@@ -39,7 +40,7 @@ def start(sc: Any, map_fun: Callable[[Any, Any], Any], tf_args: Any, options: Cl
     program, broadcasts = pickling.pack(sc, map_fun, tf_args)
     storage = Storage(sc)
     checkpoints = Checkpoints(storage, options.checkpoint_dir, tf_args, options.resume)
-    if any(not cluster._attempts.coordinator.hub.ending for cluster in _open):
+    if any(not cluster._attempts.coordinator.state.ending for cluster in _open):
         log.warning(
             "An earlier cluster is still open, and its nodes keep running. Call its shutdown(), or use `with`."
         )
@@ -63,7 +64,6 @@ class TFCluster:
 
     def __init__(self, site: Site, attempts: Attempts) -> None:
         self._site, self._attempts = site, attempts
-        self._shut_down = False
         _open.append(self)
 
     @property
@@ -113,7 +113,7 @@ class TFCluster:
         attempts = self._attempts
         self._check_open()
         coordinator = attempts.coordinator
-        if attempts.call and coordinator.hub.ending and not coordinator.hub.cause:
+        if coordinator.feeding.round and coordinator.state.ending and not coordinator.state.cause:
             log.warning("All workers have returned already, so this train call feeds nothing.")
         properties = callers_properties(spark.context_of(self._site.sc))
         source = source or streams.StreamSource(dataRDD)
@@ -135,7 +135,7 @@ class TFCluster:
         self._attempts.coordinator.leases.in_use = True
         self._wait(lambda now: True)
         coordinator = self._attempts.coordinator
-        if coordinator.hub.ended or coordinator.feeding.route is None:
+        if coordinator.state.ended or coordinator.feeding.route is None:
             raise ClusterError("All workers have returned, so none is left to score rows.")
         return rdd.mapPartitions(partial(score, coordinator.feeding.route, qname, feed_timeout))
 
@@ -144,15 +144,12 @@ class TFCluster:
         grace = checks.seconds("grace_secs", grace_secs, zero=True)
         limit = math.inf if timeout == -1 else checks.seconds("timeout", timeout, zero=True)
         attempts, began = self._attempts, time.monotonic()
-        if not (self._shut_down or attempts.raised):
-            attempts.coordinator.grace = grace
+        if attempts.coordinator.state.stage < Stage.CLOSED:
             try:
                 if ssc is not None:
                     self._wait_for_stream(ssc, began + limit)
-                attempts.coordinator.no_more_work()
-                self._wait(partial(self._check_shutdown, began, limit, [began]))
+                self._wait(partial(self._check_shutdown, began, limit, grace, [began]))
             finally:
-                self._shut_down = True
                 attempts.coordinator.close()
         return attempts.results()
 
@@ -178,7 +175,7 @@ class TFCluster:
             )
 
     def _check_open(self) -> None:
-        if self._shut_down or self._attempts.raised:
+        if self._attempts.coordinator.state.stage is Stage.CLOSED:
             raise ClusterError(
                 "This cluster has been shut down, or has failed. Start another with TFCluster.run."
             )
@@ -189,10 +186,11 @@ class TFCluster:
         try:
             self._attempts.wait(enough)
         finally:
-            if self._attempts.coordinator.hub.ended:
+            if self._attempts.coordinator.state.ended:
                 self._forget()
 
     def _forget(self) -> None:
+        self._attempts.let_go()
         if self in _open:
             _open.remove(self)
 
@@ -203,7 +201,7 @@ class TFCluster:
             return coordinator.evaluating()  # Otherwise the nodes are about to end.
         if waiting := feeding.waiting_for_driver():
             # The others are given time to catch up, unless they are held up by the one that waits.
-            settled = all(node.returned or node.role.rank in waiting for node in coordinator.hub.workers)
+            settled = all(node.returned or node.role.rank in waiting for node in coordinator.state.workers)
             return settled or min(watchdog.quiet(now), now - watchdog.last_for_spark) > _STRAGGLER_SECONDS
         idle = min(watchdog.quiet(now), now - watchdog.last_on_offer)
         if idle <= feed_timeout or feeding.on_offer():
@@ -212,20 +210,22 @@ class TFCluster:
         log.warning(
             "All epochs have been fed, and the workers are still busy after %g s:\n%s", feed_timeout, stacks
         )
-        return not coordinator.hub.ending
+        return not coordinator.state.ending
 
-    def _check_shutdown(self, began: float, limit: float, noticed: list[float], now: float) -> bool:
+    def _check_shutdown(
+        self, began: float, limit: float, grace: float, noticed: list[float], now: float
+    ) -> bool:
         coordinator = self._attempts.coordinator
-        running = ", ".join(node.name for node in coordinator.hub.workers if not node.returned)
+        coordinator.no_more_work(grace)  # Each attempt has to hear it.
+        quiet, now = coordinator.watchdog.quiet(now), time.monotonic()
+        running = ", ".join(node.name for node in coordinator.state.workers if not node.returned)
         if running and now - began > limit:
-            coordinator.out_of_time = True
             coordinator.watchdog.time_out(
                 f"Timeout in shutdown: map_fun has not returned after {limit:g} s.",
                 "If the workers need longer, raise shutdown's timeout; -1 is no limit.",
+                final=True,
             )
-        elif running and min(now - noticed[0], coordinator.watchdog.quiet(now)) > max(
-            NOTICE_SECONDS, (now - began) / 2
-        ):
+        elif running and min(now - noticed[0], quiet) > max(NOTICE_SECONDS, (now - began) / 2):
             noticed[0] = now
             log.warning("shutdown is waiting for %s to return (%.0f s so far).", running, now - began)
         return False
@@ -234,7 +234,7 @@ class TFCluster:
         """A DStream's pass ends when its context stops, and its context stops when the workers do."""
         call = self._attempts.call
         try:
-            while not (self._attempts.coordinator.hub.ended or time.monotonic() > deadline):
+            while not (self._attempts.coordinator.state.ended or time.monotonic() > deadline):
                 with self._attempts.aborting():
                     if ssc.awaitTerminationOrTimeout(0.1):
                         break

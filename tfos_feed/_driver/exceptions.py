@@ -11,6 +11,7 @@ from tfos_feed._core.failures import Failure
 
 _CLASSES: dict[str, type[errors.ClusterError]] = {
     "raised": errors.WorkerError,
+    "complained": errors.WorkerError,
     "early": errors.WorkerError,
     "died": errors.WorkerDiedError,
     "lost": errors.WorkerDiedError,
@@ -23,6 +24,8 @@ _CLASSES: dict[str, type[errors.ClusterError]] = {
 def _text(failure: Failure) -> str:
     if failure.kind == "raised":
         return f"{failure.node} raised {failure.text}\n\n{failure.traceback.rstrip()}"
+    if failure.kind == "complained":
+        return f"{failure.node} put this on its error queue: {failure.text}\n\n{failure.traceback}".rstrip()
     return failure.text
 
 

@@ -56,11 +56,11 @@ def _launch_task(settings: NodeSettings, broadcasts: dict[int, Any]) -> Callable
 
 
 class Launcher:
-    """A failure to start goes to the hub, like any other."""
+    """A failure to start goes to the state, like any other."""
 
     def __init__(self, coordinator: Coordinator, broadcasts: dict[int, Any]) -> None:
         self._coordinator, self._broadcasts = coordinator, broadcasts
-        self._hub, self._members, self._sc = coordinator.hub, coordinator.members, coordinator.site.sc
+        self._state, self._members, self._sc = coordinator.state, coordinator.members, coordinator.site.sc
         self._options = options = coordinator.site.options
         self._began = self._noticed = time.monotonic()
         self._settings = NodeSettings(
@@ -87,25 +87,25 @@ class Launcher:
         self._start_on_driver(on_driver)
         job = self._run_waves()
         self._probe()
-        if not self._hub.failures:
+        if not self._state.failures:
             self._coordinator.start_workers(self._environment())
         self._wait(
-            lambda: all(node.loaded for node in self._hub.nodes.values()), "the workers to load map_fun"
+            lambda: all(node.loaded for node in self._state.nodes.values()), "the workers to load map_fun"
         )
         if job:
-            job.cancel(grace=0 if self._hub.failures else 2)
+            job.cancel(grace=0 if self._state.failures else 2)
 
     def _fail(self, why: str) -> None:
-        with self._hub.changed:
-            started = [node.role for node in self._hub.nodes.values()]
-            self._hub.fail(Failure("startup", f"{placement.missing(started, self._options.roles)} {why}"))
+        with self._state.changed:
+            started = [node.role for node in self._state.nodes.values()]
+            self._state.fail(Failure("startup", f"{placement.missing(started, self._options.roles)} {why}"))
 
     def _wait(self, ready: Callable[[], object], what: str, advice: str = "") -> bool:
-        hub, timeout = self._hub, self._options.reservation_timeout
+        state, timeout = self._state, self._options.reservation_timeout
         while True:
-            with hub.changed:
-                if hub.wait(lambda: hub.failures or hub.ending or ready(), 0.1):
-                    return not (hub.failures or hub.ending)
+            with state.changed:
+                if state.wait(lambda: state.failures or state.ending or ready(), 0.1):
+                    return not (state.failures or state.ending)
             now = time.monotonic()
             if now - self._began > timeout:
                 self._fail(f"Gave up after reservation_timeout={timeout:g} s, waiting for {what}.{advice}")
@@ -159,26 +159,26 @@ class Launcher:
                 self._fail(problem)
 
     def _run_waves(self) -> Job | None:
-        sc, hub, members = self._sc, self._hub, self._members
+        sc, state, members = self._sc, self._state, self._members
         task, tasks = _launch_task(self._settings, self._broadcasts), len(members.wanted)
         job, first, fruitless = None, time.monotonic(), 0
 
         def complete() -> bool:
-            return len(hub.nodes) == self._options.num_executors
+            return len(state.nodes) == self._options.num_executors
 
         def over() -> bool:
             return complete() or bool(job and job.done.is_set())
 
-        while not (hub.failures or complete()):
+        while not (state.failures or complete()):
             spread = job is None or time.monotonic() - first < _SPREAD_SECONDS
-            members.executors, before = spark.live_executors(sc) if spread else 1, len(hub.nodes)
+            members.executors, before = spark.live_executors(sc) if spread else 1, len(state.nodes)
             job = self._start_wave(sc.parallelize(range(tasks), tasks).mapPartitions(task))
             refused = f" The last launch task was turned away: {members.refusal}." if members.refusal else ""
             advice = refused or " Other jobs may be holding them all."
             if not self._wait(over, "free task slots", advice) or complete():
                 break
             problem = job.error_text or next(filter(None, job.value or ()), None)
-            fruitless = fruitless + 1 if len(hub.nodes) == before and "GPU" in members.refusal else 0
+            fruitless = fruitless + 1 if len(state.nodes) == before and "GPU" in members.refusal else 0
             if problem:
                 self._fail(f"A launch task failed: {problem}")
             elif fruitless >= _FRUITLESS_WAVES and not spark.is_dynamic(sc):
@@ -198,23 +198,23 @@ class Launcher:
             callers_properties(self._sc),
             "starting nodes",
             lambda _: launches.collect(),
-            self._hub.changed,
+            self._state.changed,
         )
         self._coordinator.on_end.append(lambda: job.cancel(grace=0))
         return job
 
     def _probe(self) -> None:
         nodes = self._coordinator.nodes()
-        if self._hub.failures or len({node.offer.host for node in nodes}) < 2:
+        if self._state.failures or len({node.offer.host for node in nodes}) < 2:
             return
-        with self._hub.changed:
+        with self._state.changed:
             for target in nodes:
                 others = [node for node in nodes if node.offer.host != target.offer.host]
                 ports = {
                     "TFOS_NODE_PORT": target.address,
                     "TENSORFLOW_PORT": (target.offer.host, target.tf_port),
                 }
-                self._hub.tell(others[target.role.executor_id % len(others)], "probe", target.name, ports)
+                self._state.tell(others[target.role.executor_id % len(others)]).probe(target.name, ports)
         self._wait(lambda: all(node.probed for node in nodes), "the nodes to reach one another")
 
     def _environment(self) -> Callable[[Role], dict[str, str]]:

@@ -27,7 +27,7 @@ class Reporting:
 
     def update(self, coordinator: Coordinator, restarts: int) -> None:
         result, feeding, resumed = self.report, coordinator.feeding, coordinator.resumed_from
-        with coordinator.hub.changed:
+        with coordinator.state.changed:
             for earlier, round_, kept in self._unsettled:
                 earlier.epochs = report.listed([*kept, *feeding.summaries(round_)])
             self._unsettled = [each for each in self._unsettled if each[1].number > feeding.schedule.retired]
@@ -37,7 +37,7 @@ class Reporting:
             result._first_epoch = (resumed or 0) + 1
         # What was trained after the checkpoint is lost, and is trained, and counted, again.
         kept = self._earlier[: max((resumed or 0) - result._first_epoch + 1, 0)]
-        if coordinator.hub.cause and resumed is None and not any(each.steps for each in passes):
+        if coordinator.state.cause and resumed is None and not any(each.steps for each in passes):
             kept = self._earlier
         result.epochs, self._kept = report.listed([*kept, *passes]), kept
         result.restarts, result.resumed_from = restarts, resumed

@@ -6,8 +6,9 @@ from typing import Any
 
 from tfos_feed._core.messages import Route
 from tfos_feed._feeder import chunks
+from tfos_feed._wire import calls
 from tfos_feed._wire.frames import Payload
-from tfos_feed._wire.rpc import Client
+from tfos_feed._wire.rpc import Manager
 from tfos_feed._wire.transport import LinkError
 from tfos_feed.errors import ClusterError
 
@@ -16,29 +17,29 @@ _CHUNK_BYTES = 1 << 20
 
 def score(route: Route, qname: str, feed_timeout: float, rows: Iterable[Any]) -> Iterator[Any]:
     with ExitStack() as stack:
+        driver, *nodes = (
+            stack.enter_context(Manager(address, route.key, route.patience))
+            for address in (route.coordinator, *route.nodes)
+        )
         try:
-            coordinator = stack.enter_context(Client(route.coordinator, route.key, route.patience))
+            driver.connect()
         except LinkError as error:
             raise ClusterError(
                 "This RDD comes from cluster.inference(), and that cluster has been shut down. Run the "
                 "action before shutdown(), or save the results before then and read them back. "
                 f"(If the cluster is still open, the driver is out of reach: {error}.)"
             ) from None
-        nodes: dict[int, Client] = {}
+        coordinator = driver.proxy(calls.Leases)
 
         def request(payload: Payload) -> Payload:
             while True:
-                rank = coordinator.call("lease", feed_timeout)
+                rank = coordinator.lease(feed_timeout)
                 try:
-                    if rank not in nodes:
-                        nodes[rank] = stack.enter_context(
-                            Client(route.nodes[rank], route.key, route.patience)
-                        )
-                    results: Payload | None = nodes[rank].call("score", qname, payload)
+                    results = nodes[rank].proxy(calls.Scoring).score(qname, payload)
                 except LinkError:
-                    coordinator.call("raise_cause")
+                    coordinator.raise_cause()
                     raise
-                coordinator.call("end_lease")
+                coordinator.end_lease()
                 if results is not None:
                     return results
 

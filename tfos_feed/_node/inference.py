@@ -4,8 +4,9 @@ import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from tfos_feed._wire import calls
 from tfos_feed._wire.frames import Payload
-from tfos_feed._wire.rpc import Peer, remote
+from tfos_feed._wire.rpc import caller
 
 
 @dataclass
@@ -16,46 +17,40 @@ class _Request:
     results: Payload | None = None
 
 
-class ScoringDesk:
+class Scoring(calls.Scoring):
     def __init__(self, changed: threading.Condition, check: Callable[[], None]) -> None:
         self._changed, self._check = changed, check
         self._request: _Request | None = None
         self._tickets = 0
         self.closed = False
+        self.qname: str | None = None  # Of the last chunk.
 
-    @property
-    def waiting(self) -> bool:
-        return self._request is not None and self._request.rows is not None
-
-    def take(self) -> tuple[int, str, Payload]:
+    def take(self) -> calls.Request | None:
         request = self._request
-        assert request and request.rows
+        if request is None or request.rows is None:
+            return None
         rows, request.rows = request.rows, None
         return request.ticket, request.qname, rows
 
-    @remote
-    def score(self, peer: Peer, qname: str, rows: Payload) -> Payload | None:
-        """The results, or None if this worker takes no more chunks and another has to."""
+    def score(self, qname: str, rows: Payload) -> Payload | None:
 
         def answered() -> bool:
             self._check()
             return request.results is not None or (self.closed and request.rows is not None)
 
         with self._changed:
-            peer.wait(self._changed, lambda: self._request is None)
-            self._tickets += 1
+            caller().wait(self._changed, lambda: self._request is None)
+            self._tickets, self.qname = self._tickets + 1, qname
             self._request = request = _Request(self._tickets, qname, rows)
             self._changed.notify_all()
             try:
-                peer.wait(self._changed, answered)
+                caller().wait(self._changed, answered)
                 return request.results
             finally:
                 self._request = None
                 self._changed.notify_all()
 
-    @remote
-    def results(self, peer: Peer, ticket: int, results: Payload) -> None:
-        """Results for a feeder that has gone are discarded."""
+    def results(self, ticket: int, results: Payload) -> None:
         with self._changed:
             if self._request and self._request.ticket == ticket:
                 self._request.results = results

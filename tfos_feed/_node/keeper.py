@@ -22,7 +22,7 @@ import psutil
 from tfos_feed._host import libc
 from tfos_feed._node.launch import Setup
 from tfos_feed._node.supervisor import Supervisor
-from tfos_feed._wire.rpc import Client
+from tfos_feed._wire.rpc import Manager
 
 _TERM_SECONDS = 0.5
 
@@ -33,7 +33,8 @@ def main() -> None:
         os._exit(0)
     os.setsid()
     libc.adopt_orphans()
-    control = Client(setup.settings.coordinator, setup.settings.key, setup.settings.patience)
+    control = Manager(setup.settings.coordinator, setup.settings.key, setup.settings.patience)
+    control.connect()
     folder = tempfile.mkdtemp(prefix="tfos_feed-", dir=setup.scratch)
     try:
         pulse, pulse_writer = os.pipe()
@@ -51,7 +52,7 @@ def main() -> None:
     os.killpg(0, signal.SIGKILL)
 
 
-def _supervise(setup: Setup, control: Client, folder: str, pulse: int) -> None:
+def _supervise(setup: Setup, control: Manager, folder: str, pulse: int) -> None:
     keeper = os.getppid()
     libc.reuse_freed_memory(one_arena=True)
     try:

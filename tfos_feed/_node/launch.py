@@ -17,7 +17,9 @@ import psutil
 from tfos_feed._core import placement
 from tfos_feed._core.messages import NodeSettings, Offer, Role
 from tfos_feed._host.gpus import host_gpus
-from tfos_feed._wire.rpc import Client
+from tfos_feed._wire import calls
+from tfos_feed._wire.rpc import Manager
+from tfos_feed._wire.transport import Channel
 
 CONNECT_SECONDS = 15.0
 
@@ -59,17 +61,19 @@ def start(
     arguments = jvm.cmdline() if jvm else []
     named_host = _argument(arguments, "--hostname")
     try:
-        coordinator = Client(settings.coordinator, settings.key, CONNECT_SECONDS)
+        channel = Channel.connect(settings.coordinator, settings.key, CONNECT_SECONDS)
     except OSError as error:
         return (
             f"The executor on {named_host or socket.gethostname()} {error}. Open that port on the driver, "
             "or choose another with TFOS_SERVER_HOST and TFOS_SERVER_PORT."
         )
-    with coordinator:
-        host = "127.0.0.1" if settings.loopback else _host(named_host, coordinator.channel.socket)
+    with Manager(settings.coordinator, settings.key) as coordinator:
+        coordinator.connect(channel)
+        host = "127.0.0.1" if settings.loopback else _host(named_host, channel.socket)
         executor = _argument(arguments, "--executor-id") or "driver"
         cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        role = coordinator.call("offer", Offer(host, executor, gpus, () if gpus else host_gpus(), cpus), role)
+        offer = Offer(host, executor, gpus, () if gpus else host_gpus(), cpus)
+        role = coordinator.proxy(calls.Members).offer(offer, role)
         if role is None:
             return None
         scratch = os.environ.get("SPARK_LOCAL_DIRS", "").split(",")[0]

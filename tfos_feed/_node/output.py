@@ -67,8 +67,7 @@ class Output:
             self._allowance = min(self._allowance + (now - self._refilled) * _LINES_PER_SECOND, _BURST)
             self._refilled = now
             self._recent.append(line)
-            forwarded = self._allowance >= 1
-            if forwarded:
+            if self._allowance >= 1 and len(self._pending) < 2 * _BURST:
                 self._allowance -= 1
                 self._pending.append((is_stderr, line[:_LONGEST]))
             else:

@@ -11,8 +11,8 @@ from itertools import chain
 from typing import Any
 
 from tfos_feed._core.messages import Address
-from tfos_feed._wire import file_client, tfrecord
-from tfos_feed._wire.rpc import Client
+from tfos_feed._wire import calls, file_client, tfrecord
+from tfos_feed._wire.rpc import Manager
 from tfos_feed.errors import DataError
 
 _FILE_BYTES = 128 << 20  # Spark reads a file whole, so none should be large.
@@ -174,7 +174,7 @@ def write(
     place = f"{folder}/{task.taskAttemptId()}"
     records = (tfrecord.frame(encode(row)) for row in source)
     names: list[str] = []
-    with Client(driver, key, None) as client, file_client.upload(client, place) as upload:
+    with Manager(driver, key) as manager, file_client.upload(manager.proxy(calls.Files), place) as upload:
         for first in records:
             further = f"-{len(names):04d}" if names else ""
             names.append(f"part-r-{partition:05d}{further}{'.gz' if zipped else ''}")

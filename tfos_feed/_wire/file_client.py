@@ -6,7 +6,7 @@ import pickle
 from collections.abc import Callable, Iterator
 from typing import Protocol
 
-from tfos_feed._wire.rpc import Client
+from tfos_feed._wire.calls import Files
 
 PIECE = 8 << 20
 
@@ -20,14 +20,14 @@ class Target(Protocol):
 
 
 class Upload:
-    def __init__(self, client: Client, on_progress: Callable[[], object]) -> None:
-        self._client, self._on_progress = client, on_progress
+    def __init__(self, files: Files, on_progress: Callable[[], object]) -> None:
+        self._files, self._on_progress = files, on_progress
 
     def add(self, relative: str, is_folder: bool) -> None:
-        self._client.call("upload_add", relative, is_folder)
+        self._files.upload_add(relative, is_folder)
 
     def write(self, data: bytes) -> None:
-        self._client.call("upload_write", pickle.PickleBuffer(data))
+        self._files.upload_write(pickle.PickleBuffer(data))
         self._on_progress()
 
 
@@ -46,29 +46,29 @@ def pieces_of(path: str) -> Iterator[bytes]:
 
 
 @contextlib.contextmanager
-def upload(client: Client, uri: str, on_progress: Callable[[], object] = lambda: None) -> Iterator[Upload]:
+def upload(files: Files, uri: str, on_progress: Callable[[], object] = lambda: None) -> Iterator[Upload]:
     """Checks the place on entry, and publishes if the block succeeds."""
-    client.call("upload", uri)
+    files.upload(uri)
     try:
-        yield Upload(client, on_progress)
+        yield Upload(files, on_progress)
     except Exception:
         with contextlib.suppress(OSError):
-            client.call("upload_end", False)
+            files.upload_end(False)
         raise
-    client.call("upload_end", True)
+    files.upload_end(True)
 
 
-def download(client: Client, uri: str, into: str, on_progress: Callable[[], object]) -> str:
+def download(files: Files, uri: str, into: str, on_progress: Callable[[], object]) -> str:
     """Copies a file or folder into a local folder, and returns the copy's path."""
-    listing = client.call("listing", uri)
+    listing = files.listing(uri)
     root = os.path.join(into, listing[0][1] or "root")
     for relative, _, is_folder in listing:
         if is_folder:
             os.mkdir(root + relative)
             continue
-        client.call("download", uri, relative)
+        files.download(uri, relative)
         with open(root + relative, "wb") as file:
-            while piece := client.call("download_piece"):
+            while piece := memoryview(files.download_piece()):
                 file.write(piece)
                 on_progress()
     return root

@@ -1,122 +1,106 @@
-"""The Manager that user code sees: named joinable queues and a dict, served over our transport."""
+"""The Manager that user code sees: named joinable queues, and a dict. Items stay bytes where they are served."""
 
 import math
 import queue
 import threading
-import time
-from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
-from tfos_feed._core.messages import Address
+from tfos_feed._core import failures
+from tfos_feed._core.failures import Failure
+from tfos_feed._wire import calls, rpc
 from tfos_feed._wire.frames import Payload
-from tfos_feed._wire.rpc import Peer, Pool, remote
+
+ERROR = "error"
 
 
-class QueueService:
-    def __init__(self, names: Iterable[str], condition: threading.Condition) -> None:
-        self.items: dict[str, deque[Payload]] = {name: deque() for name in names}
-        self._unfinished = dict.fromkeys(self.items, 0)
+class ServedQueue(queue.Queue[Payload], calls.NamedQueue):
+    """On a condition that it shares. Its waits end when their caller has gone, so that they swallow no item."""
+
+    def __init__(self, changed: threading.Condition) -> None:
+        super().__init__()
+        self.not_empty = self.not_full = self.all_tasks_done = self._changed = changed
+        self.mutex = changed  # type: ignore[assignment]
+
+    def put_item(self, item: Payload, meaning: Failure | None) -> None:
+        with self._changed:
+            self.put(item)
+            self._changed.notify_all()
+
+    def get_item(self, seconds: float) -> Payload:
+        with self._changed:
+            rpc.caller().wait(self._changed, self.qsize, seconds)
+            return self.get_nowait()
+
+    def join(self) -> None:
+        with self._changed:
+            rpc.caller().wait(self._changed, lambda: not self.unfinished_tasks)
+
+
+class Names(calls.Names):
+    def __init__(self, queues: Iterable[str], changed: threading.Condition) -> None:
+        self.queues = {name: ServedQueue(changed) for name in queues}
         self._values: dict[Any, Payload] = {}
-        self._condition = condition
 
-    @remote
-    def queue_size(self, peer: Peer, name: str) -> int | None:
-        return len(self.items[name]) if name in self.items else None
+    def has_queue(self, name: str) -> bool:
+        return name in self.queues
 
-    @remote
-    def queue_put(self, peer: Peer, name: str, item: Payload) -> None:
-        with self._condition:
-            self.items[name].append(item)
-            self._unfinished[name] += 1
-            self._condition.notify_all()
-
-    @remote
-    def queue_get(self, peer: Peer, name: str, timeout: float) -> Payload:
-        deadline = time.monotonic() + timeout
-        with self._condition:
-            peer.wait(self._condition, lambda: self.items[name] or time.monotonic() >= deadline)
-            if not self.items[name]:
-                raise queue.Empty
-            return self.items[name].popleft()
-
-    @remote
-    def queue_task_done(self, peer: Peer, name: str) -> None:
-        with self._condition:
-            if not self._unfinished[name]:
-                raise ValueError("task_done() called too many times")
-            self._unfinished[name] -= 1
-            self._condition.notify_all()
-
-    @remote
-    def queue_join(self, peer: Peer, name: str) -> None:
-        with self._condition:
-            peer.wait(self._condition, lambda: not self._unfinished[name])
-
-    @remote
-    def value_get(self, peer: Peer, key: Any) -> Payload:
+    def value(self, key: Any) -> Payload:
         return self._values[key]
 
-    @remote
-    def value_set(self, peer: Peer, key: Any, value: Payload) -> None:
+    def set_value(self, key: Any, value: Payload) -> None:
         self._values[key] = value
 
 
-class Queue:
+class Queue(rpc.Proxy):
     """A joinable queue in a Manager, with the methods of `queue.Queue`."""
 
-    def __init__(self, pool: Pool, name: str) -> None:
-        self._pool, self._name = pool, name
+    def __init__(self, manager: "Manager", name: str) -> None:
+        super().__init__(manager, calls.NamedQueue.__name__, name)
+        self._name, self._served = name, manager.proxy(calls.NamedQueue, name)
 
     def put(self, item: Any, block: bool = True, timeout: float | None = None) -> None:
-        self._pool.call("queue_put", self._name, Payload.of(item))
+        self._served.put_item(Payload.of(item), failures.complaint(item) if self._name == ERROR else None)
 
     def put_nowait(self, item: Any) -> None:
         self.put(item)
 
     def get(self, block: bool = True, timeout: float | None = None) -> Any:
-        seconds = 0 if not block else math.inf if timeout is None else timeout
-        return self._pool.call("queue_get", self._name, seconds).open()
+        return self._served.get_item(seconds_to_wait(block, timeout)).open()
 
     def get_nowait(self) -> Any:
         return self.get(block=False)
 
     def task_done(self) -> None:
-        self._pool.call("queue_task_done", self._name)
+        self._served.task_done()
 
     def join(self) -> None:
-        self._pool.call("queue_join", self._name)
+        self._served.join()
 
     def qsize(self) -> int:
-        return int(self._pool.call("queue_size", self._name))
+        return self._served.qsize()
 
     def empty(self) -> bool:
         return self.qsize() == 0
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Queue, (self._owner, self._name)
 
-class Manager:
-    def __init__(self, pool: Pool, stop: Callable[[], None] | None = None) -> None:
-        self._pool, self._stop = pool, stop
 
-    @property
-    def address(self) -> Address:
-        return self._pool.address
+def seconds_to_wait(block: bool, timeout: float | None) -> float:
+    return 0 if not block else math.inf if timeout is None else timeout
 
+
+class Manager(rpc.Manager):
     def get_queue(self, name: str) -> Queue | None:
         """The queue of that name, or None if there is none."""
-        return None if self._pool.call("queue_size", name) is None else Queue(self._pool, name)
+        return Queue(self, name) if self.proxy(calls.Names).has_queue(name) else None
 
     def get(self, key: Any) -> Any:
-        return self._pool.call("value_get", key).open()
+        return self.proxy(calls.Names).value(key).open()
 
     def set(self, key: Any, value: Any) -> None:
-        self._pool.call("value_set", key, Payload.of(value))
-
-    def shutdown(self) -> None:
-        """Closes this handle, and stops the Manager if `TFManager.start` gave it."""
-        self._pool.close()
-        if self._stop:
-            self._stop()
+        self.proxy(calls.Names).set_value(key, Payload.of(value))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Manager, (self._pool,)
+        return Manager, self._way

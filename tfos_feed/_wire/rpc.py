@@ -1,170 +1,204 @@
-"""Calls over a channel. A server gives each connection a thread, so a call may wait as long as it must."""
+"""`multiprocessing`'s Manager, over our authenticated channel.
+
+The standard library dispatches the calls. What is served lives as long as its server and has a fixed name, so
+nothing counts references. Each connection has a thread, so a call may wait as long as it must.
+"""
 
 import contextlib
+import functools
+import math
 import os
 import select
 import socket
 import threading
 import time
-from collections.abc import Callable, Iterable
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterable, Mapping
+from multiprocessing import managers
+from typing import Any, Protocol, TypeVar, cast
 
 from tfos_feed._core.messages import BEAT, Address
 from tfos_feed._wire.transport import Channel, LinkError
 
-F = TypeVar("F", bound=Callable[..., Any])
+T = TypeVar("T")
+
+_SERIALIZER = "tfos_feed"
+_CLOSE_SECONDS = 30.0
+_thread = threading.local()
 
 
-def remote(method: F) -> F:
-    """Marks a method that peers may call. It gets the `Peer` as its first argument."""
-    method.is_remote = True  # type: ignore[attr-defined]
-    return method
+class Remote(Protocol):
+    """A protocol that derives from this one lists calls. A service derives from the protocols that it answers."""
 
 
-class Peer:
-    """The caller, as a remote method sees it."""
+class Caller:
+    """One connection, as a service sees it."""
 
     def __init__(self, channel: Channel) -> None:
         self._channel = channel
         self.on_close = contextlib.ExitStack()
-        self.state: Any = None
         self.is_local = channel.socket.family == socket.AF_UNIX
-        self.send_descriptor = channel.send_descriptor
 
-    def wait(self, condition: threading.Condition, ready: Callable[[], object]) -> None:
+    def wait(self, condition: threading.Condition, ready: Callable[[], T], seconds: float = math.inf) -> T:
         """Waits with the condition held, for as long as the caller is there. It hears that we are, too."""
-        checked = time.monotonic()
-        while not ready():
-            condition.wait(BEAT)
-            if time.monotonic() - checked >= BEAT:
-                checked = time.monotonic()
-                # A caller sends nothing while it waits, so any input is its end.
-                if self._channel.has_input():
-                    raise LinkError("the caller has gone")
-                # A caller that is not reading must not block us, as we hold the lock.
-                if self._channel.has_room():
-                    self._channel.send(("waiting", None))
+        told = began = time.monotonic()
+        while not (found := ready()) and (left := began + seconds - time.monotonic()) > 0:
+            condition.wait(min(left, BEAT))
+            # A caller sends nothing while it waits, so any input is its end.
+            if self._channel.has_input():
+                raise LinkError("the caller has gone")
+            if time.monotonic() - told >= BEAT:
+                told = time.monotonic()
+                self._channel.keep_alive()
+        return found
 
 
-class Server:
-    def __init__(self, key: bytes, listeners: Iterable[socket.socket], *services: object) -> None:
-        self._key = key
-        self._listeners = list(listeners)
-        self._methods = {
-            name: getattr(service, name)
-            for service in services
-            for name in dir(type(service))
-            if getattr(getattr(type(service), name), "is_remote", False)
-        }
-        self._peers: dict[Channel, threading.Thread] = {}
+def caller() -> Caller:
+    """Whose call this thread is answering."""
+    return cast(Caller, _thread.caller)
+
+
+class _Listener:
+    def __init__(self, address: Iterable[socket.socket], backlog: int) -> None:
+        self.address = list(address)
         self._wake, self._waker = socket.socketpair()
-        self._acceptor = threading.Thread(target=self._accept, name="tfos_feed accept", daemon=True)
-        self._acceptor.start()
 
-    def close(self) -> None:
-        self._waker.close()
-        self._acceptor.join()
-        peers = dict(self._peers)
-        for channel in peers:
-            channel.interrupt()
-        deadline = time.monotonic() + 30
-        for thread in peers.values():
-            thread.join(max(deadline - time.monotonic(), 0))
-
-    def _accept(self) -> None:
-        sockets = {sock.fileno(): sock for sock in (self._wake, *self._listeners)}
+    def channels(self) -> Iterable[Channel]:
+        """Until `close`."""
+        sockets = {sock.fileno(): sock for sock in (self._wake, *self.address)}
         poll = select.poll()
         for number in sockets:
             poll.register(number, select.POLLIN)
         while self._wake not in (ready := [sockets[number] for number, _ in poll.poll()]):
             for listener in ready:
                 with contextlib.suppress(OSError):
-                    channel = Channel(listener.accept()[0], "a caller")
-                    self._peers[channel] = thread = threading.Thread(
-                        target=self._serve, args=(channel,), name="tfos_feed peer", daemon=True
-                    )
-                    thread.start()
+                    yield Channel(listener.accept()[0], "a caller")
         for sock in sockets.values():
             sock.close()
 
-    def _serve(self, channel: Channel) -> None:
-        peer = Peer(channel)
+    def close(self) -> None:
+        self._waker.close()
+
+
+managers.listener_client[_SERIALIZER] = _Listener, Channel.connect  # type: ignore[attr-defined]
+
+
+class Server(managers.Server):
+    """The stock one cannot be closed, and lets a stranger keep it waiting for ever."""
+
+    listener: Any
+    authkey: bytes
+
+    def __init__(self, key: bytes, listeners: Iterable[socket.socket], services: Iterable[object]) -> None:
+        super().__init__({}, cast(Any, listeners), key, _SERIALIZER)
+        for service in services:
+            for name, each in service.items() if isinstance(service, Mapping) else [("", service)]:
+                for kind in type(each).__mro__:
+                    if Remote in kind.__bases__:
+                        exposed = {method for method in vars(kind) if not method.startswith("_")}
+                        self.id_to_obj[kind.__name__ + name] = each, exposed, {}
+        self.stop_event = threading.Event()
+        self._threads: dict[Channel, threading.Thread] = {}
+        self._accepter = threading.Thread(target=self.accepter, name="tfos_feed accept", daemon=True)
+        self._accepter.start()
+
+    def accepter(self) -> None:
+        for channel in self.listener.channels():
+            self._threads[channel] = thread = threading.Thread(
+                target=self.handle_request, args=(channel,), name="tfos_feed caller", daemon=True
+            )
+            thread.start()
+
+    def handle_request(self, channel: Any) -> None:
+        _thread.caller = Caller(channel)
         try:
-            with peer.on_close, contextlib.suppress(OSError, EOFError):
-                channel.admit(self._key)
-                while True:
-                    channel.send(self._answer(peer, *channel.receive()))
+            with caller().on_close, contextlib.suppress(OSError, EOFError, SystemExit):
+                channel.admit(self.authkey)
+                self.serve_client(channel)
         finally:
             channel.close()
-            del self._peers[channel]
+            del self._threads[channel]
 
-    def _answer(self, peer: Peer, name: str, args: tuple[Any, ...]) -> tuple[str, Any]:
-        try:
-            return "returned", self._methods[name](peer, *args)
-        except LinkError:
-            raise
-        except Exception as error:
-            return "raised", error
-
-
-class Client:
-    """One connection. `ask` and `answer` let a caller keep several servers busy at once."""
-
-    def __init__(self, address: Address, key: bytes, patience: float | None) -> None:
-        self.channel = Channel.connect(address, key, patience)
-
-    def ask(self, name: str, *args: Any) -> None:
-        self.channel.send((name, args))
-
-    def answer(self) -> Any:
-        while True:
-            outcome, value = self.channel.receive()
-            if outcome == "returned":
-                return value
-            if outcome == "raised":
-                raise value
-
-    def call(self, name: str, *args: Any) -> Any:
-        self.ask(name, *args)
-        return self.answer()
-
-    def __enter__(self) -> "Client":
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.channel.close()
+    def close(self) -> None:
+        self.listener.close()
+        self._accepter.join()
+        threads = dict(self._threads)
+        for channel in threads:
+            channel.interrupt()
+        deadline = time.monotonic() + _CLOSE_SECONDS
+        for thread in threads.values():
+            thread.join(max(deadline - time.monotonic(), 0))
 
 
-class Pool:
-    """Connections to one server, so that any thread may call while another waits."""
+class Manager(managers.BaseManager):
+    """A handle on a server. It connects once more only while another call waits, as that of another thread may."""
 
     def __init__(self, address: Address, key: bytes, patience: float | None = None) -> None:
-        self.address, self.key, self._patience = address, key, patience
-        self._idle: list[Client] = []
+        """`patience` is the longest silence to bear, or None where another process does the watching."""
+        super().__init__(address, key, _SERIALIZER)
+        self._state.value = managers.State.STARTED  # type: ignore[attr-defined]
+        self._way = address, key, patience
+        self._idle: list[Channel] = []
         self._pid = os.getpid()
+        self._server: Server | None = None
 
-    def connect(self) -> Client:
-        return Client(self.address, self.key, self._patience)
+    def serve(self, listeners: Iterable[socket.socket], *services: object) -> None:
+        """In threads of this process. Several services of one kind come as a dict by name."""
+        self._server = Server(self._way[1], listeners, services)
 
-    def call(self, name: str, *args: Any) -> Any:
+    def proxy(self, kind: type[T], name: str = "") -> T:
+        return cast(T, _Calls(self, kind.__name__, name))
+
+    def connect(self, channel: Channel | None = None) -> None:
+        self._idle.append(channel or Channel.connect(*self._way))
+
+    def shutdown(self) -> None:  # type: ignore[override]
+        """Closes this handle, and stops the server if it is this handle's."""
+        while self._idle:
+            self._idle.pop().close()
+        if self._server:
+            self._server.close()
+
+    def _call(self, request: tuple[Any, ...]) -> Any:
         if self._pid != os.getpid():
             self._idle, self._pid = [], os.getpid()
         try:
-            client = self._idle.pop()
+            channel = self._idle.pop()
         except IndexError:
-            client = self.connect()
+            channel = Channel.connect(*self._way)
         try:
-            value = client.call(name, *args)
+            channel.send(request)
+            kind, result = channel.recv()
         except BaseException:
             # An interrupted call may leave its answer in the socket.
-            client.channel.close()
+            channel.close()
             raise
-        self._idle.append(client)
-        return value
+        self._idle.append(channel)
+        if kind != "#RETURN":
+            raise managers.convert_to_error(kind, result)  # type: ignore[attr-defined]
+        return result
 
-    def close(self) -> None:
-        while self._idle:
-            self._idle.pop().channel.close()
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Pool, (self.address, self.key, self._patience)
+class Proxy(managers.BaseProxy):
+    _id: str
+
+    def __init__(self, manager: Manager, kind: str, name: str) -> None:
+        super().__init__(
+            managers.Token(kind, manager.address, kind + name), _SERIALIZER, manager, incref=False
+        )
+        self._owner = manager
+
+    def _callmethod(self, methodname: str, args: Any = (), kwds: Any = None) -> Any:
+        return self._owner._call((self._id, methodname, args, kwds or {}))
+
+    def _incref(self) -> None:
+        """After a fork, too, there is nothing to count."""
+
+
+class _Calls(Proxy):
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return functools.partial(self._call, name)
+
+    def _call(self, method: str, /, *args: Any, **kwargs: Any) -> Any:
+        return self._callmethod(method, args, kwargs)

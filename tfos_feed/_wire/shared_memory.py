@@ -12,23 +12,21 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from tfos_feed._core import nest
+from tfos_feed._wire import calls
+from tfos_feed._wire.calls import Slot
 from tfos_feed._wire.frames import LARGE, Payload
-from tfos_feed._wire.rpc import Client
+from tfos_feed._wire.rpc import Manager
 
 if TYPE_CHECKING:
     import numpy as np
 
 _ALIGN = 64
 
-Slot = tuple[int, int]  # Where it starts and ends in the node's memory.
 
-
-def attach(node: Client, writable: bool) -> memoryview:
+def attach(node: Manager, writable: bool) -> memoryview:
     """The node's memory. It is unmapped when the last view of it is dropped."""
-    node.ask("shared_memory")
-    descriptor = node.channel.receive_descriptor()
+    descriptor = node.proxy(calls.Memory).descriptor()
     try:
-        node.answer()
         return memoryview(
             mmap.mmap(descriptor, 0, access=mmap.ACCESS_WRITE if writable else mmap.ACCESS_READ)
         )

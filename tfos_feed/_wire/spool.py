@@ -9,23 +9,16 @@ from tfos_feed._wire import frames
 from tfos_feed.errors import DataError
 
 
-def path(folder: str, pass_id: int) -> str:
-    return os.path.join(folder, f"spool-{pass_id}")
-
-
-def append(spool: str, message: Any) -> int:
-    """Returns the message's offset in the file."""
+def append(spool: str, message: Any) -> None:
     try:
         with open(spool, "ab") as file:
-            offset = file.tell()
             frames.write(file.write, message)
     except OSError as error:
         raise DataError(
-            f"Cannot write cached or validation rows to the disk of {socket.gethostname()}, in "
-            f"{os.path.dirname(spool)}: {error.strerror}. Free some space, point spark.local.dir at a larger "
-            "disk, or train without cache=True."
+            f"Cannot write cached or validation rows, or those of a pass that gives way to another job, to the disk "
+            f"of {socket.gethostname()}, in {os.path.dirname(spool)}: {error.strerror}. Free some space, or point "
+            "spark.local.dir at a larger disk."
         ) from None
-    return offset
 
 
 def read(spool: str) -> Iterator[Any]:

@@ -16,8 +16,12 @@ HANDSHAKE_SECONDS = 10.0
 _NONCE = 32
 
 
-class LinkError(ConnectionError):
-    """A peer cannot be reached, has gone, or does not hold the key."""
+class LinkError(ConnectionError, EOFError):
+    """A peer cannot be reached, has gone, or does not hold the key. To a Manager's server, that is an EOFError."""
+
+
+class Descriptor(int):
+    """A file descriptor, which reaches the caller when a call over a Unix socket returns it."""
 
 
 def show(address: Address) -> str:
@@ -75,14 +79,29 @@ class Channel:
         if me == b"server":
             self.socket.sendall(proof)
 
-    def send(self, message: Any) -> None:
+    def send(self, message: tuple[Any, ...] | None) -> None:
         try:
             frames.write(self.socket.sendall, message)
+            if message and isinstance(message[-1], Descriptor):
+                socket.send_fds(self.socket, [b"."], [message[-1]])
         except OSError as error:
             raise LinkError(f"lost the connection to {self.name}: {error}") from None
 
-    def receive(self) -> Any:
-        return frames.read(self._read_into)
+    def keep_alive(self) -> None:
+        """Never waits: a peer that is not reading must not block one that holds a lock."""
+        if self._is(select.POLLOUT):
+            self.send(None)
+
+    def recv(self) -> tuple[Any, ...]:
+        while (message := frames.read(self._read_into)) is None:
+            pass
+        if not isinstance(message[-1], Descriptor):
+            return message
+        try:
+            [descriptor] = socket.recv_fds(self.socket, 1, 1)[1]
+        except (OSError, ValueError) as error:
+            raise LinkError(f"{self.name} has sent no file descriptor: {error}") from None
+        return *message[:-1], Descriptor(descriptor)
 
     def _read_into(self, view: memoryview) -> int:
         try:
@@ -93,24 +112,8 @@ class Channel:
             raise LinkError(f"{self.name} has closed the connection")
         return got
 
-    def send_descriptor(self, descriptor: int) -> None:
-        try:
-            socket.send_fds(self.socket, [b"."], [descriptor])
-        except OSError as error:
-            raise LinkError(f"lost the connection to {self.name}: {error}") from None
-
-    def receive_descriptor(self) -> int:
-        try:
-            [descriptor] = socket.recv_fds(self.socket, 1, 1)[1]
-        except (OSError, ValueError) as error:
-            raise LinkError(f"{self.name} has sent no file descriptor: {error}") from None
-        return descriptor
-
     def has_input(self) -> bool:
         return self._is(select.POLLIN)
-
-    def has_room(self) -> bool:
-        return self._is(select.POLLOUT)
 
     def _is(self, event: int) -> bool:
         poll = select.poll()

@@ -13,8 +13,9 @@ from typing import TYPE_CHECKING, Any, ClassVar, NoReturn
 from tfos_feed._wire import file_client
 from tfos_feed._wire.frames import Payload
 from tfos_feed._worker.exceptions import ESTIMATOR_IS_GONE, SESSIONS_ARE_GONE
-from tfos_feed._worker.feed import DataFeed, WorkerManager
+from tfos_feed._worker.feed import DataFeed
 from tfos_feed._worker.link import Link
+from tfos_feed._worker.manager import WorkerManager
 
 if TYPE_CHECKING:
     from tfos_feed._worker.keras.strategy import Strategies
@@ -91,9 +92,9 @@ class Context:
     def input_path(self, uri: str | os.PathLike[str]) -> str:
         """A local copy of a file or folder that Spark can read. It lasts as long as the node."""
         link = self._link
-        with link.coordinator.connect() as client:
+        with link.files() as files:
             return file_client.download(
-                client, os.fspath(uri), tempfile.mkdtemp(dir=link.setup.folder), link.tick
+                files, os.fspath(uri), tempfile.mkdtemp(dir=link.setup.folder), link.tick
             )
 
     def report(self, values: Mapping[str, Any]) -> bool:
@@ -103,9 +104,9 @@ class Context:
         link = self._link
         with link.saving():
             plain = {name: _plain(value) for name, value in values.items()}
-            stop = link.coordinator.call("report", link.name, Payload.of(plain))
+            stop = link.reports.report(link.name, Payload.of(plain))
         if stop and link.rank is not None:
-            link.gate.halt()
+            link.stop.halt()
         return not stop
 
     def report_callback(self) -> Any:
@@ -121,18 +122,24 @@ class Context:
         return CheckpointCallback(self)
 
     @contextlib.contextmanager
+    def _saving_to(self, uri: str, publishes: bool) -> Iterator[str]:
+        """For a block of our own, all of which is saving."""
+        with self._link.saving(), self._output_dir(uri, publishes) as folder:
+            yield folder
+
+    @contextlib.contextmanager
     def _output_dir(self, uri: str, publishes: bool) -> Iterator[str]:
         link = self._link
-        with link.saving(), tempfile.TemporaryDirectory(dir=link.setup.folder) as folder:
+        with tempfile.TemporaryDirectory(dir=link.setup.folder) as folder, contextlib.ExitStack() as stack:
             if publishes:
-                with (
-                    link.coordinator.connect() as client,
-                    file_client.upload(client, uri, link.tick) as upload,
-                ):
-                    yield folder
+                with link.saving():
+                    upload = stack.enter_context(
+                        file_client.upload(stack.enter_context(link.files()), uri, link.tick)
+                    )
+            yield folder
+            if publishes:
+                with link.saving(), stack.pop_all():
                     file_client.copy_folder(folder, upload)
-            else:
-                yield folder
             link.tick()
 
     def _strategies(self) -> "Strategies":
@@ -154,8 +161,9 @@ class Context:
                 raise
         finally:
             sys.argv, Context._current = argv, None
+        self.mgr._rows.done = True
         self.mgr._rows.scoring.finish(wait=False)
-        self.mgr._intake.leave(for_good=True)
+        self.mgr._position.leave(for_good=True)
         return value
 
 

@@ -1,7 +1,7 @@
 """The feed, as `map_fun` sees it."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -11,14 +11,11 @@ from tfos_feed._core.messages import Name, Round
 from tfos_feed._wire.queues import Manager
 from tfos_feed._worker.batches.options import Request
 from tfos_feed._worker.batches.shaping import Block, Shaper
-from tfos_feed._worker.link import Link
+from tfos_feed._worker.manager import WorkerManager
 from tfos_feed._worker.passes import as_batches
-from tfos_feed._worker.passes.as_rows import ClusterRows, QueueRows
-from tfos_feed._worker.passes.position import Intake
+from tfos_feed._worker.passes.as_rows import QueueRows
+from tfos_feed._worker.passes.position import Position
 from tfos_feed.errors import ClusterError, DataError
-
-if TYPE_CHECKING:
-    from tfos_feed._worker.keras.strategy import Strategies
 
 _MOST_EMPTY_PASSES = 100_000
 
@@ -33,17 +30,6 @@ def _own(result: Any) -> Any:
     if hasattr(result, "numpy"):
         return result.numpy()
     return result.copy() if isinstance(result, np.ndarray | list) else result
-
-
-class WorkerManager(Manager):
-    """`ctx.mgr`. All feeds that are made from it share one place in the data."""
-
-    def __init__(self, link: Link, strategies: Callable[[], "Strategies"]) -> None:
-        super().__init__(link.node)
-        self._intake = Intake(link)
-        self._rows = ClusterRows(self, self._intake)
-        self._strategies = strategies
-        self.set("state", "running")
 
 
 class Batches:
@@ -89,7 +75,9 @@ class Batches:
 
         self._node._strategies().prepare()
         self._round()
-        return source.build(self._intake.link, request, self._read, self._known_steps, map, self._on_training)
+        return source.build(
+            self._position.link, request, self._read, self._known_steps, map, self._on_training
+        )
 
     @property
     def _node(self) -> WorkerManager:
@@ -100,34 +88,36 @@ class Batches:
         return self._mgr
 
     @property
-    def _intake(self) -> Intake:
-        return self._node._intake
+    def _position(self) -> Position:
+        return self._node._position
 
     def _round(self) -> Round:
         """The current `train` call, waiting for the first."""
         self._wait_for_work()
-        if self._intake.round is None:
-            if self._node._rows.scoring.has_rows:
+        if self._position.round is None:
+            if self._node._rows.scoring.rows_left:
                 raise DataError(
                     "The driver has called inference(), whose rows are read with next_batch or batches."
                 )
             raise DataError("There are no rows: the feed has ended before any call to train().")
-        self._intake.check_queue(self._qname)
-        return self._intake.round
+        self._position.check_queue(self._qname)
+        return self._position.round
 
     def _wait_for_work(self) -> None:
-        rows, items = self._node._rows, list[Any]()
-        if self._intake.round is None and not (rows.scoring.has_rows or rows.done):
-            rows.wait(self._qname, items)
-        if items:
+        rows = self._node._rows
+        if (
+            self._position.round is None
+            and not (rows.scoring.rows_left or rows.done)
+            and rows.wait(self._qname) == "items"
+        ):
             raise DataError("Items that user code puts on a queue are read with next_batch.")
 
     def _read(self, request: Request, shaper: Shaper, looking: bool) -> Iterator[Block]:
         self._round()
-        yield from as_batches.validation(self._intake, request, shaper)
+        yield from as_batches.validation(self._position, request, shaper)
 
     def _known_steps(self, request: Request) -> int | None:
-        totals = as_batches.validation_share(self._intake, request).totals or ()
+        totals = as_batches.validation_share(self._position, request).totals or ()
         return steps.plan(totals, 0, request.batch_size, request.drop_remainder).steps
 
     def _on_training(self) -> None:
@@ -163,12 +153,12 @@ class DataFeed(Batches):
     @property
     def columns(self) -> list[Name]:
         self._round()
-        return list(self._intake.fact("columns"))
+        return list(self._position.fact("columns"))
 
     @property
     def num_rows(self) -> int:
         self._round()
-        rows, self._intake.counted = int(self._intake.fact("count")), True
+        rows, self._position.counted = int(self._position.fact("count")), True
         return rows
 
     def steps_per_epoch(self, batch_size: int, drop_remainder: bool = False) -> int:
@@ -177,16 +167,16 @@ class DataFeed(Batches):
 
     def next_round(self) -> bool:
         """Waits for another `train` call (True), or for `shutdown` (False)."""
-        intake = self._intake
-        intake.leave(for_good=True)
-        return not intake.link.terminated and intake.wait(None)[0] == "round"
+        position = self._position
+        position.leave(for_good=True)
+        return not position.link.terminated and isinstance(position.wait(None), Round)
 
     def adapt(self, layers: Mapping[Any, Any], *, fill_null: Any = None) -> None:
         """Adapts Keras preprocessing layers to all rows, with the same state on every worker."""
         from tfos_feed._worker.keras import adapt
 
         self._round()
-        adapt.adapt(self._intake, layers, fill_null)
+        adapt.adapt(self._position, layers, fill_null)
 
     def next_batch(self, batch_size: int) -> Any:
         """Up to `batch_size` rows as they were sent; with an `input_mapping`, a dict of lists."""
@@ -229,9 +219,9 @@ class DataFeed(Batches):
         self._rows.terminate(self.qname_in)
 
     def _read(self, request: Request, shaper: Shaper, looking: bool) -> Iterator[Block]:
-        link = self._intake.link
-        if link.gate.reached:
-            self._intake.terminate()
+        link = self._position.link
+        if link.stop.reached:
+            self._position.terminate()
         if link.terminated:
             self._empty_passes += 1
             if self._empty_passes > _MOST_EMPTY_PASSES:
@@ -245,22 +235,22 @@ class DataFeed(Batches):
                 yield shaper.shape(from_rows.convert(rows, request.form("train")))
             return
         self._round()
-        self._intake.batched_by = self
-        yield from as_batches.training(self._intake, request, shaper, looking)
+        self._position.batched_by = self
+        yield from as_batches.training(self._position, request, shaper, looking)
 
     def _is_scoring(self) -> bool:
         """After training, a feed of its own with `train_mode=False` is for the rows of `inference`."""
-        if self._intake.round is None:
-            return self._node._rows.scoring.has_rows or not self.train_mode
-        return not self.train_mode and self._intake.batched_by not in (None, self)
+        if self._position.round is None:
+            return bool(self._node._rows.scoring.rows_left) or not self.train_mode
+        return not self.train_mode and self._position.batched_by not in (None, self)
 
     def _known_steps(self, request: Request) -> int | None:
-        rows = self._intake.link.coordinator.call("counted", self._round().number)
-        self._intake.counted |= rows is not None
+        rows = self._position.link.passes.counted(self._round().number)
+        self._position.counted |= rows is not None
         return None if rows is None else self._steps(rows, request.batch_size, request.drop_remainder)
 
     def _steps(self, rows: int, batch_size: int, drop_remainder: bool) -> int:
-        workers = self._intake.link.briefing.workers
+        workers = self._position.link.briefing.workers
         dealing.check_enough(rows, workers)
         return steps.steps_per_epoch(rows, workers, batch_size, drop_remainder)
 

@@ -9,32 +9,41 @@ from collections.abc import Iterator
 from functools import cached_property
 from typing import Any
 
+from tfos_feed._core.failures import Failure
 from tfos_feed._core.log import log
-from tfos_feed._core.messages import BEAT, Briefing, Tally, WorkerSetup, WorkerStatus
-from tfos_feed._wire import shared_memory
+from tfos_feed._core.messages import BEAT, Tally, WorkerSetup, WorkerStatus
+from tfos_feed._wire import calls, queues, rpc, shared_memory
 from tfos_feed._wire.frames import Payload
-from tfos_feed._wire.rpc import Pool
 from tfos_feed._wire.transport import LinkError
 from tfos_feed._worker import exceptions
-from tfos_feed._worker.passes.stopping import Gate
+from tfos_feed._worker.passes.stopping import CommonStop
 from tfos_feed._worker.stacks import MainThread
 
 
 class Link:
     def __init__(self, setup: WorkerSetup) -> None:
         self.setup, self.name = setup, setup.name
-        self.coordinator = Pool(setup.coordinator, setup.key)
-        self.node = Pool(setup.node, setup.key)
-        self.briefing: Briefing = self.coordinator.call("hello", setup.name, os.getpid())
+        self.coordinator = rpc.Manager(setup.coordinator, setup.key)
+        self.node = queues.Manager(setup.node, setup.key)
+        self.members, self.passes = (
+            self.coordinator.proxy(calls.Members),
+            self.coordinator.proxy(calls.Passes),
+        )
+        self.reports, self.recovery = (
+            self.coordinator.proxy(calls.Reports),
+            self.coordinator.proxy(calls.Progress),
+        )
+        self.feed, self.driver = self.node.proxy(calls.FeedQueue), self.node.proxy(calls.Driver)
+        self.briefing = self.members.hello(setup.name, os.getpid())
         self.rank = self.briefing.role.rank
-        self.gate = Gate(lambda position: max(self.gather("stop", position)))
+        self.stop = CommonStop(lambda step: max(self.gather("stop", step)))
         self.progress = 0
         self.seat: tuple[int, Tally] | None = None
         self.terminated = self.in_lockstep = False
         self.stepping: str | None = None  # Names a compiled function that needs the other workers.
         self._saving = 0
         self.reported: BaseException | None = None
-        self._starving: set[int] = set()
+        self._starving: dict[int, int | None] = {}  # By thread.
         self._gathers: Counter[str] = Counter()
         self._warned: set[str] = set()
         self._main = MainThread(Link.gather.__code__)
@@ -43,20 +52,25 @@ class Link:
 
     @cached_property
     def shared_memory(self) -> memoryview:
-        with self.node.connect() as client:
-            return shared_memory.attach(client, writable=False)
+        return shared_memory.attach(self.node, writable=False)
+
+    @contextlib.contextmanager
+    def files(self) -> Iterator[calls.Files]:
+        """For one transfer."""
+        with rpc.Manager(self.setup.coordinator, self.setup.key) as own:
+            yield own.proxy(calls.Files)
 
     def tick(self) -> None:
         self.progress += 1
 
     @contextlib.contextmanager
-    def starving(self) -> Iterator[None]:
-        """Around a wait for rows."""
-        self._starving.add(threading.get_ident())
+    def starving(self, pass_id: int | None = None) -> Iterator[None]:
+        """Around a wait for Spark: for the rows of that pass, or for something else."""
+        self._starving[threading.get_ident()] = pass_id
         try:
             yield
         finally:
-            self._starving.discard(threading.get_ident())
+            self._starving.pop(threading.get_ident(), None)
 
     @contextlib.contextmanager
     def saving(self) -> Iterator[None]:
@@ -70,7 +84,9 @@ class Link:
     def gather(self, topic: str, value: Any) -> list[Any]:
         """Every running worker's value, in rank order. All have to call it equally often for a topic."""
         self._gathers[topic] += 1
-        values = self.coordinator.call("gather", (topic, self._gathers[topic]), self.rank, Payload.of(value))
+        values = self.coordinator.proxy(calls.Gathers).gather(
+            (topic, self._gathers[topic]), self.rank or 0, Payload.of(value)
+        )
         return [values[rank].open() for rank in sorted(values)]
 
     def warn(self, text: str) -> None:
@@ -82,27 +98,33 @@ class Link:
         """Only the first counts, so an error can be reported before TensorFlow wraps or swallows it."""
         if self.reported is None:
             self.reported = error
-            self.coordinator.call("failed", exceptions.for_exception(self.name, error))
+            self.put_error(exceptions.for_exception(self.name, error))
+
+    def put_error(self, failure: Failure) -> None:
+        queues.Queue(self.node, queues.ERROR).put(failure)
 
     def close(self) -> None:
         self._closed.set()
-        self.coordinator.close()
-        self.node.close()
+        self.coordinator.shutdown()
+        self.node.shutdown()
 
     def _tell_status(self) -> None:
         seen, since, halting = 0, time.monotonic(), False
-        with contextlib.suppress(LinkError), self.coordinator.connect() as client:
+        with contextlib.suppress(LinkError), rpc.Manager(self.setup.coordinator, self.setup.key) as own:
+            coordinator = own.proxy(calls.Progress)
             while not self._closed.wait(BEAT):
                 now, (pass_id, tally) = time.monotonic(), self.seat or (None, Tally())
                 if self.progress != seen:
                     seen, since = self.progress, now
+                waits = list(self._starving.values())
+                wants_rows = pass_id is not None and pass_id in waits
                 status = WorkerStatus(
-                    seen, pass_id, tally, bool(self._starving), self._saving > 0, self.terminated
+                    seen, pass_id, tally, bool(waits), wants_rows, self._saving > 0, self.terminated
                 )
                 if now - since > 1:
                     status = self._main.add_to(status, self.stepping, self.in_lockstep, now)
                 else:
                     self._main.has_moved()
-                if client.call("status", self.name, status) and not halting and self.rank is not None:
+                if coordinator.status(self.name, status) and not halting and self.rank is not None:
                     halting = True
-                    threading.Thread(target=self.gate.halt, daemon=True).start()
+                    threading.Thread(target=self.stop.halt, daemon=True).start()

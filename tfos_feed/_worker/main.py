@@ -31,12 +31,12 @@ def main() -> None:
         _be_like_a_task(setup)
         map_fun, tf_args = pickle.loads(link.briefing.program)
     except BaseException as error:
-        link.coordinator.call("failed", exceptions.for_loading(setup.name, error))
+        link.put_error(exceptions.for_loading(setup.name, error))
     else:
-        link.coordinator.call("loaded", setup.name)
+        link.members.loaded(setup.name)
         _run(link, map_fun, tf_args)
     # Peers may still need this process: TensorFlow's coordination service lives in the chief.
-    link.node.call("wait_for_release")
+    link.driver.wait_for_release()
     _exit()
 
 
@@ -52,9 +52,9 @@ def _run(link: Link, map_fun: Any, tf_args: Any) -> None:
         result = cloudpickle.dumps(value)
     except Exception as error:
         text = f"{type(error).__name__}: the value that map_fun returned cannot be pickled: {error}"
-        return link.coordinator.call("failed", Failure("raised", text, link.name))
+        return link.put_error(Failure("raised", text, link.name))
     _flush()
-    link.coordinator.call("returned", link.name, result)
+    link.members.returned(link.name, result)
 
 
 def _log_at(level: int) -> None:

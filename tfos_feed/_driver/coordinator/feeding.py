@@ -1,21 +1,23 @@
-"""Serves the workers' requests for passes: runs the Spark jobs that the schedule decides on."""
+"""The `train` calls: serves the workers' requests for passes over their rows, and for facts about them."""
 
 import math
-import re
-import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from tfos_feed._core import report
 from tfos_feed._core.failures import Failure
 from tfos_feed._core.log import log
-from tfos_feed._core.messages import Form, Order, Round, Route, Tally, WorkerStatus
+from tfos_feed._core.messages import Form, Round, Route, SeatState, Tally, Totals, WorkerStatus
 from tfos_feed._core.passes import Pass, Schedule
 from tfos_feed._core.report import EpochReport
-from tfos_feed._driver.coordinator.state import Hub
+from tfos_feed._driver.coordinator.runs import Runs
+from tfos_feed._driver.coordinator.state import Stage, State
 from tfos_feed._driver.spark.jobs import Job
-from tfos_feed._driver.spark.sources import FeedTask, FrameSource, Source
-from tfos_feed._wire.rpc import Peer, remote
+from tfos_feed._driver.spark.sources import FrameSource, Source
+from tfos_feed._wire import calls
+from tfos_feed._wire.rpc import caller
 from tfos_feed.errors import DataError
 
 
@@ -34,19 +36,19 @@ class TrainCall:
     facts: dict[str, Any] = field(default_factory=dict)  # "count" and "columns", once asked for.
 
 
-class Feeding:
-    def __init__(self, hub: Hub, sc: Any, cursor: int) -> None:
-        self._hub, self._sc = hub, sc
-        self.schedule = Schedule(hub.options.workers, cursor)
+class Feeding(calls.Passes):
+    def __init__(self, state: State, sc: Any, cursor: int) -> None:
+        self._state, self._sc = state, sc
+        self.schedule = Schedule(state.options.workers, state.tell_workers, cursor)
+        self.runs = Runs(state, sc, self.schedule)
         self.route: Route | None = None
         self.round: Round | None = None
         self.began = 0.0
         self.resumed = 0  # Epochs of the first round that a checkpoint stands for.
         self.jobs: list[Job] = []
         self._calls: dict[int, tuple[Round, TrainCall]] = {}
-        self._run_job: Job | None = None
-        self._errands: list[tuple[int, str]] = []
-        self._errand_job: Job | None = None
+        self._asked: dict[tuple[int, calls.Fact], Job | None] = {}  # By round.
+        self._rounds_of = [1] * state.options.workers  # The round that each worker is in, or will enter.
         self._waits_after: dict[int, int] = {}
         self._quitters: set[int] = set()
         self._as_rows = False
@@ -54,15 +56,15 @@ class Feeding:
 
     @property
     def call(self) -> TrainCall | None:
-        return self._calls[self.round.number][1] if self.round else None
+        return self._calls[self.round.number][1] if self.round and self._calls else None
 
     def begin(self, call: TrainCall) -> None:
-        with self._hub.changed:
-            number = len(self._calls) + 1
+        with self._state.changed:
+            number = self.round.number + 1 if self.round else 1
             self.round = Round(number, call.qname, call.num_epochs, call.cache, call.stream)
             self._calls[number] = self.round, call
-            self.began, self._streamed = time.monotonic(), False
-            self._hub.send([Order("round", (self.round,))])
+            self.began, self._streamed = self._state.now(), False
+            self._state.tell_workers().round(self.round)
 
     # What the driver wants to know. Call with the lock held.
 
@@ -71,7 +73,7 @@ class Feeding:
 
     def summaries(self, round_: Round | None = None) -> list[EpochReport]:
         ended = [p for p in self.schedule.history if p.round == (round_ or self.round)]
-        now, passes = time.monotonic(), sorted(ended + self.live_passes(round_), key=lambda p: p.id)
+        now, passes = self._state.now(), sorted(ended + self.live_passes(round_), key=lambda p: p.id)
         ends = [0.0, *(min(each.ended or now, now) if each.used else 0.0 for each in passes)]
         return [
             report.summarize(p, self.schedule.workers, now, end) for p, end in zip(passes, ends, strict=False)
@@ -80,10 +82,10 @@ class Feeding:
     def epochs_done(self) -> int:
         done = self.schedule.epochs[self.round.number] if self.round else 0
         done += sum(each.is_epoch(self.schedule.workers) for each in self.live_passes())
-        return done + (self.resumed if len(self._calls) == 1 else 0)
+        return done + (self.resumed if self.round and self.round.number == 1 else 0)
 
     def waiting_for_driver(self) -> set[int]:
-        current = self.round.number if self.round and not self._hub.closing else None
+        current = self.round.number if self.round and self._state.stage < Stage.CLOSING else None
         return {rank for rank, after in self._waits_after.items() if after == current}
 
     def on_offer(self) -> bool:
@@ -93,51 +95,39 @@ class Feeding:
         return reading or self.epochs_done() < self.round.epochs_wanted(self._as_rows)
 
     def waiting_for_spark(self) -> bool:
-        workers = [node for node in self._hub.workers if not node.returned]
+        workers = [node for node in self._state.workers if not node.returned]
         if not any(node.worker.starving for node in workers):
             return False
-        return self._errand_job is not None or (self._run_job is not None and not self._held())
-
-    def _held(self) -> bool:
-        return any(node.status.holding == self.schedule.run for node in self._hub.workers)
+        return any(self._asked.values()) or self.runs.any_flowing()
 
     def done(self, rank: int) -> None:
         """The worker has returned or terminated its feed."""
         self._quitters.add(rank)
-        self.schedule.quit(rank, math.inf, time.monotonic())
+        self.schedule.quit(rank, math.inf, self._state.now())
         self.advance()
 
     def note(self, rank: int, status: WorkerStatus) -> None:
         if status.pass_id is not None:
-            self.schedule.note(rank, status.pass_id, status.tally, status.starving)
+            self.schedule.note(rank, status.pass_id, status.tally, status.wants_rows, self._state.now())
 
     # Calls from workers.
 
-    @remote
-    def open(self, peer: Peer, rank: int, number: int, form: Form, floor: int) -> tuple[int, Any, int | None]:
-        """The pass's id; and if it is a replay, its totals and its spool."""
-        with self._hub.changed:
+    def open(self, rank: int, number: int, form: Form, floor: int) -> tuple[int, Totals | None, int | None]:
+        with self._state.changed:
             round_, call = self._calls[number]
             call.source.check(form)
-            opened = self.schedule.open(rank, round_, form, floor, time.monotonic())
-            if round_.stream and self._streamed and opened is not self.schedule.running and not opened.totals:
+            opened = self.schedule.open(rank, round_, form, floor, self._state.now())
+            if round_.stream and self._streamed and not opened.run and not opened.totals:
                 raise DataError("A stream is one pass, in one form, and that pass has been opened already.")
             self._as_rows = form.as_rows
             self.advance()
-            replay = opened.spool not in (None, opened.id)
-            return opened.id, opened.totals if replay else None, opened.spool if replay else None
+            replay = opened.kept_as not in (None, opened.id)
+            return opened.id, opened.totals if replay else None, opened.kept_as if replay else None
 
-    @remote
-    def set_reading(self, peer: Peer, rank: int, pass_id: int, reading: bool, tally: Tally) -> bool:
-        with self._hub.changed:
-            self.schedule.note(rank, pass_id, tally, starving=False)
-            return self.schedule.set_reading(rank, pass_id, reading)
-
-    @remote
-    def leave(self, peer: Peer, rank: int, pass_id: int, tally: Tally, for_good: bool) -> None:
-        with self._hub.changed:
+    def move(self, rank: int, pass_id: int, state: SeatState, tally: Tally) -> bool:
+        with self._state.changed:
             before = len(self.schedule.history)
-            self.schedule.leave(rank, pass_id, tally, time.monotonic(), for_good)
+            is_open = self.schedule.move(rank, pass_id, state, tally, self._state.now())
             self.advance()
             asked = self.round.num_epochs if self.round else 0
             if (
@@ -151,162 +141,112 @@ class Feeding:
                     asked + 1,
                     asked,
                 )
+            return is_open
 
-    @remote
-    def waits_for_more(self, peer: Peer, rank: int, after: int | None) -> None:
-        with self._hub.changed:
+    def waits_for_more(self, rank: int, after: int | None) -> None:
+        with self._state.changed:
             self._waits_after[rank] = -1 if after is None else after
             # Its last batches are in no heartbeat yet.
-            self._hub.workers[rank].last_progress = time.monotonic()
-            self._hub.changed.notify_all()
+            self._state.workers[rank].last_progress = self._state.now()
+            self._state.changed.notify_all()
 
-    @remote
-    def quit_round(self, peer: Peer, rank: int, number: int | None) -> None:
-        """None is every round."""
-        with self._hub.changed:
+    def quit_round(self, rank: int, number: int | None) -> None:
+        with self._state.changed:
             if number is None:
                 return self.done(rank)
-            self.schedule.quit(rank, number, time.monotonic())
+            self._rounds_of[rank] = number + 1
+            self.schedule.quit(rank, number, self._state.now())
             self.advance()
 
-    @remote
-    def validation(self, peer: Peer, number: int, form: Form) -> tuple[int, tuple[int, ...] | None]:
-        with self._hub.changed:
+    def validation(self, number: int, form: Form) -> tuple[int, Totals]:
+        with self._state.changed:
             round_, call = self._calls[number]
             if call.validation is None:
                 raise DataError("There are no validation rows: give them as train(..., validation=...).")
             call.validation.check(form)
-            spooled = self.schedule.validation(round_, form, time.monotonic())
+            kept = self.schedule.validation(round_, form, self._state.now())
             self.advance()
-            peer.wait(self._hub.changed, lambda: spooled.totals)
-            return spooled.id, spooled.totals
+            return kept.id, caller().wait(self._state.changed, lambda: kept.totals or ())
 
-    @remote
-    def fact(self, peer: Peer, number: int, name: str) -> Any:
-        """The "count" or the "columns" of a round's rows, found out once."""
-        with self._hub.changed:
+    def fact(self, number: int, name: calls.Fact) -> Any:
+        with self._state.changed:
             round_, call = self._calls[number]
             if round_.stream or (name == "columns" and isinstance(call.source, FrameSource)):
-                return getattr(call.source, name)()
-            if name not in call.facts and (number, name) not in self._errands:
-                self._errands.append((number, name))
+                return _find(call.source, name)
+            if name not in call.facts:
+                self._asked.setdefault((number, name))
                 self.advance()
-            peer.wait(self._hub.changed, lambda: name in call.facts)
+            caller().wait(self._state.changed, lambda: name in call.facts)
             return call.facts[name]
 
-    @remote
-    def counted(self, peer: Peer, number: int) -> int | None:
-        """The count, if any worker has asked for it. All workers get the same answer."""
+    def counted(self, number: int) -> int | None:
         return self._calls[number][1].facts.get("count")
-
-    # Calls from feeders.
-
-    @remote
-    def tail(self, peer: Peer, run: int, partition: int, rows: int) -> int | None:
-        with self._hub.changed:
-            running = self._pass_of(run)
-            return running.ledger.tail(partition, rows) if running and running.ledger else None
-
-    @remote
-    def inexact(self, peer: Peer, run: int) -> None:
-        with self._hub.changed:
-            running = self._pass_of(run)
-            if running and running.exact:
-                running.exact = False
-                log.warning(
-                    "A partition that Spark ran again came back with other rows, or in another order. Steps stay "
-                    "aligned, but this pass is not exact. Persist, checkpoint or sort the input to prevent it."
-                )
-
-    @remote
-    def feeder_failed(self, peer: Peer, run: int, failure: Failure) -> None:
-        with self._hub.changed:
-            if self._pass_of(run):
-                self._hub.fail(failure)
-
-    def _pass_of(self, run: int) -> Pass | None:
-        return self.schedule.running if run == self.schedule.run else None
 
     # The jobs.
 
     def advance(self) -> None:
-        """Takes in the jobs that have ended, and starts the next. Call with the lock held."""
-        if self._hub.ending or self._hub.failures:
+        """Takes in the jobs that have ended, and starts those that are wanted. Call with the lock held."""
+        state = self._state
+        if state.ending or state.failures:
             return
-        now = time.monotonic()
         self.jobs = [job for job in self.jobs if not job.done.is_set()]
         try:
-            self._collect(now)
+            self.runs.settle(state.now())
         except DataError as error:
-            return self._hub.fail(Failure("data", str(error)))
-        if self._hub.failures:
-            return
-        was_running = self.schedule.running
-        chosen = self.schedule.decide(self._held(), bool(self._errands), now)
-        if self._run_job and (chosen or not was_running or not self.schedule.running):
-            self._run_job.cancel()
-            self._run_job = None
-        if chosen:
-            self._run_job = self._start_run(chosen)
-        elif self._errands and not self._errand_job and not self.schedule.running:
-            number, name = self._errands[0]
-            call = self._calls[number][1]
-            self._errand_job = self._start(call, f"the rows' {name}", lambda _: getattr(call.source, name)())
-        orders, self.schedule.orders = self.schedule.orders, []
-        self._hub.send(orders)
+            state.fail(Failure("data", str(error)))
+        if not state.failures:
+            for each in self.schedule.start_runs():
+                self._start_run(each)
+            self._find_facts()
+            self._let_go()
 
-    def _collect(self, now: float) -> None:
-        if self._run_job and self._run_job.done.is_set() and self.schedule.running:
-            job, self._run_job = self._run_job, None
-            if self._succeeded(job):
-                self.schedule.seal(now)
-        if self._errand_job and self._errand_job.done.is_set():
-            job, self._errand_job = self._errand_job, None
-            if self._succeeded(job):
-                self._answer(self._errands[0], job.value)
-        for number, name in list(self._errands) if not self._errand_job else []:
-            if name == "count" and number in self.schedule.sealed_rows:
-                self._answer((number, name), self.schedule.sealed_rows[number])
+    def let_go_of_all(self) -> None:
+        self._calls, self._asked = {}, {}
 
-    def _answer(self, errand: tuple[int, str], value: Any) -> None:
-        self._errands.remove(errand)
-        self._calls[errand[0]][1].facts[errand[1]] = value
-        self._hub.changed.notify_all()
+    def _let_go(self) -> None:
+        """While we hold an input, Spark cannot clean up its shuffle files."""
+        needed = {number for number, _ in self._asked} | {
+            each.round.number for each in self.schedule.live.values()
+        }
+        for rank, node in enumerate(self._state.workers):
+            # A worker that has terminated may still read the validation rows of its round, but of no later one.
+            last = self._rounds_of[rank] if rank in self._quitters else self.round.number if self.round else 0
+            needed |= set() if node.returned else set(range(self._rounds_of[rank], last + 1))
+        self._calls = {n: call for n, call in self._calls.items() if n in needed or call[0] == self.round}
 
-    def _succeeded(self, job: Job) -> bool:
-        if isinstance(job.error, DataError):
-            raise job.error
-        if job.error:
-            broken = re.search(r"transport\.LinkError: (.*)", job.error_text)
-            text = (
-                f"A feed task could not reach the cluster: {broken[1]}." if broken else "A Spark job failed."
-            )
-            self._hub.fail(Failure("link" if broken else "spark", text, original=job.error))
-        return job.error is None
-
-    def _start_run(self, chosen: Pass) -> Job:
-        call, route, run = self._calls[chosen.round.number][1], self.route, self.schedule.run
+    def _start_run(self, chosen: Pass) -> None:
+        call = self._calls[chosen.round.number][1]
         source = call.validation if chosen.form.purpose == "validation" else call.source
-        assert route and source
+        assert self.route and source
         self._streamed = chosen.round.stream
-
-        def next_run() -> int | None:
-            with self._hub.changed:
-                fresh = self.schedule.next_run(fresh=True) if self.schedule.running is chosen else None
-                self.advance()
-                return fresh
-
         what = {
             "train": f"epoch {self.epochs_done() + 1}",
             "adapt": "feed.adapt",
             "validation": "validation rows",
         }
-        return self._start(
-            call,
-            f"feeding {what[chosen.form.purpose]}",
-            lambda job: source.feed(FeedTask(route, chosen.form, run, job, next_run)),
+        self.runs.start(
+            chosen, source, self.route, partial(self._start, call, f"feeding {what[chosen.form.purpose]}")
         )
 
-    def _start(self, call: TrainCall, description: str, work: Any) -> Job:
-        self.jobs.append(Job(self._sc, call.properties, description, work, self._hub.changed))
+    def _find_facts(self) -> None:
+        for (number, name), job in list(self._asked.items()):
+            call = self._calls[number][1]
+            if job and job.done.is_set() and self._state.has_succeeded(job):
+                call.facts[name] = job.value
+            elif not job and name == "count" and number in self.schedule.sealed_rows:
+                call.facts[name] = self.schedule.sealed_rows[number]
+            elif not job and not self.runs.any_flowing():  # A pass that ends is a count as well.
+                self._asked[number, name] = self._start(
+                    call, f"the rows' {name}", partial(_find, call.source, name)
+                )
+            if name in call.facts:
+                del self._asked[number, name]
+                self._state.changed.notify_all()
+
+    def _start(self, call: TrainCall, description: str, work: Callable[[Job], Any]) -> Job:
+        self.jobs.append(Job(self._sc, call.properties, description, work, self._state.changed))
         return self.jobs[-1]
+
+
+def _find(source: Source, name: calls.Fact, job: Job | None = None) -> Any:
+    return source.count() if name == "count" else source.columns()

@@ -2,23 +2,25 @@
 
 from typing import Any
 
-from tfos_feed._driver.coordinator.state import Hub
-from tfos_feed._wire.rpc import Peer, remote
+from tfos_feed._driver.coordinator.state import State
+from tfos_feed._wire import calls
+from tfos_feed._wire.frames import Payload
+from tfos_feed._wire.rpc import caller
 
 
-class Gathers:
-    def __init__(self, hub: Hub) -> None:
-        self._hub = hub
-        self._gathering: dict[Any, dict[int, Any]] = {}
+class Gathers(calls.Gathers):
+    def __init__(self, state: State) -> None:
+        self._state = state
+        self._gathering: dict[Any, dict[int, Payload]] = {}
 
-    @remote
-    def gather(self, peer: Peer, key: Any, rank: int, value: Any) -> dict[int, Any]:
-        """Every worker's value by rank, but for the workers that have returned."""
-        hub = self._hub
-        with hub.changed:
+    def gather(self, key: Any, rank: int, value: Payload) -> dict[int, Payload]:
+        state = self._state
+        with state.changed:
             values = self._gathering.setdefault(key, {})
             values[rank] = value
-            hub.changed.notify_all()
-            peer.wait(hub.changed, lambda: all(n.returned or n.role.rank in values for n in hub.workers))
+            state.changed.notify_all()
+            caller().wait(
+                state.changed, lambda: all(n.returned or n.role.rank in values for n in state.workers)
+            )
             self._gathering.pop(key, None)
             return values

@@ -1,118 +1,115 @@
 """The coordinator's dealings with nodes: admission, heartbeats, and how each worker ends."""
 
-import time
 from collections.abc import Callable
 from typing import Any
 
 from tfos_feed._core import placement
 from tfos_feed._core.failures import Failure
-from tfos_feed._core.messages import BEAT, Address, Briefing, NodeStatus, Offer, Order, Role
+from tfos_feed._core.log import log
+from tfos_feed._core.messages import BEAT, Address, Briefing, NodeStatus, Offer, Role
+from tfos_feed._core.orders import Order
 from tfos_feed._driver import console
-from tfos_feed._driver.coordinator.state import Hub, Node
-from tfos_feed._wire.rpc import Peer, remote
+from tfos_feed._driver.coordinator.state import Node, State
+from tfos_feed._wire import calls
+from tfos_feed._wire.rpc import caller
 
 _REFUSAL_SECONDS = 1.0
 
 
-class Members:
-    def __init__(self, hub: Hub, brief: Callable[[Role], Briefing], on_return: Callable[[int], None]) -> None:
-        self._hub, self._brief, self._on_return = hub, brief, on_return
+class Members(calls.Members):
+    def __init__(
+        self, state: State, brief: Callable[[Role], Briefing], on_return: Callable[[int], None]
+    ) -> None:
+        self._state, self._brief, self._on_return = state, brief, on_return
         self.placed: dict[Role, Offer] = {}
         self.wanted: list[Role] = []  # The roles that launch tasks may take.
         self.executors = 1
         self.refusal = ""
 
-    @remote
-    def offer(self, peer: Peer, offer: Offer, role: Role | None) -> Role | None:
-        hub = self._hub
-        with hub.changed:
+    def offer(self, offer: Offer, role: Role | None) -> Role | None:
+        state = self._state
+        with state.changed:
             verdict = role or placement.admit(offer, self.placed, self.wanted, self.executors)
-            if isinstance(verdict, str) or hub.ending:
+            if isinstance(verdict, str) or state.ending:
                 # The task keeps its slot and its GPU for a moment, so that Spark offers others.
-                hub.wait(lambda: all(each in self.placed for each in self.wanted), _REFUSAL_SECONDS)
+                state.wait(lambda: all(each in self.placed for each in self.wanted), _REFUSAL_SECONDS)
                 self.refusal = str(verdict)
+                log.debug("A launch task on %s is turned away: %s.", offer.host, verdict)
                 return None
             self.placed[verdict] = offer
-            peer.on_close.callback(self._launch_over, verdict)
-            hub.changed.notify_all()
+            log.debug("%s is admitted on %s, executor %s.", verdict.name, offer.host, offer.executor)
+            caller().on_close.callback(self._launch_over, verdict)
+            state.changed.notify_all()
             return verdict
 
     def _launch_over(self, role: Role) -> None:
-        with self._hub.changed:
-            if role.name not in self._hub.nodes:
+        with self._state.changed:
+            if role.name not in self._state.nodes:
                 del self.placed[role]
 
-    @remote
     def register(
-        self, peer: Peer, role: Role, address: Address, local: Address, tf_port: int, tb_port: int, pid: int
+        self, role: Role, address: tuple[str, int], local: Address, tf_port: int, tb_port: int, pid: int
     ) -> None:
-        hub = self._hub
-        with hub.changed:
-            if role not in self.placed or role.name in hub.nodes or hub.ending:
+        state = self._state
+        with state.changed:
+            if role not in self.placed or role.name in state.nodes or state.ending:
                 raise OSError("the cluster no longer wants this node")
-            node = Node(role, self.placed[role], address, local, tf_port, tb_port, pid)
-            peer.state = hub.nodes[role.name] = node
-            peer.on_close.callback(self._gone, peer.state)
-            hub.changed.notify_all()
+            node = Node(
+                role, self.placed[role], address, local, tf_port, tb_port, pid, state.now(), state.now()
+            )
+            state.nodes[role.name] = node
+            caller().on_close.callback(self._gone, node)
+            state.changed.notify_all()
 
     def _gone(self, node: Node) -> None:
-        with self._hub.changed:
+        with self._state.changed:
             node.gone = True
             text = f"{node.name} ({node.where}) is gone: its supervisor was killed, or its host is down."
-            self._hub.fail(Failure("lost", text, node.name))
-            self._hub.changed.notify_all()
+            self._state.fail(Failure("lost", text, node.name))
+            self._state.changed.notify_all()
 
-    @remote
-    def beat(self, peer: Peer, status: NodeStatus, lines: list[tuple[bool, str]]) -> list[Order]:
-        node: Node = peer.state
-        self.output(peer, lines)
-        with self._hub.changed:
-            node.status, node.last_beat = status, time.monotonic()
-            self._hub.changed.wait_for(lambda: node.orders, BEAT)
+    def beat(self, name: str, status: NodeStatus) -> list[Order]:
+        with self._state.changed:
+            node = self._state.nodes[name]
+            node.status, node.last_beat = status, self._state.now()
+            self._state.changed.wait_for(lambda: node.orders, BEAT)
             orders, node.orders = node.orders, []
             return orders
 
-    @remote
-    def output(self, peer: Peer, lines: list[tuple[bool, str]]) -> None:
-        console.show_output(peer.state.name, lines)
+    def output(self, name: str, lines: list[tuple[bool, str]]) -> None:
+        console.show_output(name, lines)
 
-    @remote
-    def probed(self, peer: Peer, name: str) -> None:
+    def probed(self, name: str) -> None:
         self._set(name, probed=True)
 
-    @remote
-    def stack(self, peer: Peer, name: str, dump: str) -> None:
+    def stack(self, name: str, dump: str) -> None:
         self._set(name, stack=dump)
 
-    @remote
-    def hello(self, peer: Peer, name: str, pid: int) -> Briefing:
+    def hello(self, name: str, pid: int) -> Briefing:
         return self._brief(self._set(name, worker_pid=pid).role)
 
-    @remote
-    def loaded(self, peer: Peer, name: str) -> None:
+    def loaded(self, name: str) -> None:
         self._set(name, loaded=True)
 
-    @remote
-    def returned(self, peer: Peer, name: str, result: bytes | None) -> None:
-        with self._hub.changed:
-            node = self._set(name, returned=True, result=result, last_progress=time.monotonic())
+    def returned(self, name: str, result: bytes | None) -> None:
+        with self._state.changed:
+            node = self._set(name, returned=True, result=result, last_progress=self._state.now())
             if node.role.rank is not None:
                 self._on_return(node.role.rank)
-                self._hub.tell(node, "worker_done")
+                self._state.tell(node).worker_done()
 
-    @remote
-    def failed(self, peer: Peer, failure: Failure) -> None:
-        with self._hub.changed:
-            node = self._hub.nodes.get(failure.node)
+    def failed(self, failure: Failure) -> None:
+        with self._state.changed:
+            node = self._state.nodes.get(failure.node)
             if node and failure.kind == "died" and node.returned:
                 return
             if node and failure.kind == "raised":
                 node.raised = True
-            self._hub.fail(failure)
+            self._state.fail(failure)
 
     def _set(self, name: str, **values: Any) -> Node:
-        with self._hub.changed:
-            node = self._hub.nodes[name]
+        with self._state.changed:
+            node = self._state.nodes[name]
             vars(node).update(values)
-            self._hub.changed.notify_all()
+            self._state.changed.notify_all()
             return node

@@ -1,9 +1,9 @@
 """One attempt at running a cluster, from its first node to its last.
 
-    launch tasks --offer--------.                       .--> Feeding   passes and their Spark jobs
-    supervisors --beat, failed--+--> Server --> Hub ----+--> Members   admission, heartbeats, results
-    workers --open, status, ...-+   (a thread   (one    +--> Leases    inference
-    feeders --tail, lease-------'   per peer)   lock)   '--> Reports, Gathers
+    launch tasks --offer--------.                      .--> Feeding   rounds and passes
+    supervisors --beat, failed--+--> Manager --> State --+--> Runs      their Spark jobs and feeders
+    workers --open, status, ...-+   (a thread    (one  +--> Members   admission, heartbeats, results
+    feeders --tail, lease-------'   per caller)  lock) '--> Leases, Reports, Gathers
 
 One monitor thread observes, decides and acts: it advances the feeding, lets the watchdog look, and
 ends all nodes when every worker has returned or there is a root cause.
@@ -14,8 +14,7 @@ import math
 import os
 import secrets
 import threading
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,7 +22,7 @@ from tfos_feed._core import failures, placement
 from tfos_feed._core.checkpoint import Manifest
 from tfos_feed._core.failures import Failure
 from tfos_feed._core.log import log
-from tfos_feed._core.messages import Briefing, Order, Role, Route, WorkerStatus
+from tfos_feed._core.messages import Briefing, Role, Route, WorkerStatus
 from tfos_feed._core.options import ClusterOptions, port_range
 from tfos_feed._driver import exceptions
 from tfos_feed._driver.coordinator.feeding import Feeding
@@ -31,14 +30,14 @@ from tfos_feed._driver.coordinator.gathers import Gathers
 from tfos_feed._driver.coordinator.inference import Leases
 from tfos_feed._driver.coordinator.members import Members
 from tfos_feed._driver.coordinator.reports import Reports
-from tfos_feed._driver.coordinator.state import Hub, Node
+from tfos_feed._driver.coordinator.state import Node, Stage, State
 from tfos_feed._driver.coordinator.watchdog import Watchdog
 from tfos_feed._driver.spark import context as spark
 from tfos_feed._driver.storage.checkpoints import Checkpoints
-from tfos_feed._driver.storage.file_server import Transfers
+from tfos_feed._driver.storage.file_server import FileServer
 from tfos_feed._driver.storage.filesystems import Storage
-from tfos_feed._wire import transport
-from tfos_feed._wire.rpc import Peer, Server, remote
+from tfos_feed._wire import calls, transport
+from tfos_feed._wire.rpc import Manager
 from tfos_feed.errors import StartupError
 
 _TICK = 0.1
@@ -62,41 +61,42 @@ class Site:
     patience: float = 60.0
 
 
-def listen(bind_host: str, host: str, key: bytes, *services: object) -> tuple[Server, tuple[str, int]]:
+def listen(bind_host: str, host: str, key: bytes, *services: object) -> tuple[Manager, tuple[str, int]]:
     ports = port_range("TFOS_SERVER_PORT", os.environ.get("TFOS_SERVER_PORT"))
     try:
         listener = transport.bind(bind_host, ports, "TFOS_SERVER_HOST and TFOS_SERVER_PORT")
     except OSError as error:
         raise StartupError(f"The driver {error}.") from None
-    return Server(key, [listener], *services), (host, listener.getsockname()[1])
+    manager = Manager(address := (host, listener.getsockname()[1]), key)
+    manager.serve([listener], *services)
+    return manager, address
 
 
-class Coordinator:
+class Coordinator(calls.Progress):
     def __init__(self, site: Site, attempt: int, checkpoint: Manifest | None = None) -> None:
         self.site, self._attempt, self._checkpoint = site, attempt, checkpoint
         self.key = secrets.token_bytes(32)
-        self.hub = hub = Hub(site.options, site.patience)
-        self.feeding = Feeding(hub, site.sc, checkpoint.cursor if checkpoint else 0)
-        self.members = Members(hub, self._brief, self.feeding.done)
-        self.leases = Leases(hub)
-        self.reports = Reports(hub)
-        self.watchdog = Watchdog(hub, self.feeding, self.leases)
+        self.state = state = State(site.options, site.patience)
+        self.feeding = Feeding(state, site.sc, checkpoint.cursor if checkpoint else 0)
+        self.members = Members(state, self._brief, self.feeding.done)
+        self.leases = Leases(state)
+        self.reports = Reports(state)
+        self.watchdog = Watchdog(state, self.feeding, self.leases, self.reports)
         self.resumed_from: int | None = None
-        self.grace = 0.0  # For an evaluator, after the workers have returned.
+        self._grace = 0.0  # For an evaluator, after the workers have returned.
         self.on_end: list[Callable[[], object]] = []
-        self.out_of_time = False  # `shutdown` has given up, so no restart is wanted.
-        self._started = False
-        self._scalars = (time.monotonic(), 0, 0.0)
+        self._scalars = (state.now(), 0, 0.0)
         services = (
             self,
             self.members,
             self.feeding,
+            self.feeding.runs,
             self.leases,
             self.reports,
-            Gathers(hub),
-            Transfers(site.storage),
+            Gathers(state),
+            FileServer(site.storage),
         )
-        self._server, self.address = listen(site.bind_host, site.host, self.key, *services)
+        self._manager, self.address = listen(site.bind_host, site.host, self.key, *services)
         threading.Thread(target=self._monitor, name="tfos_feed monitor", daemon=True).start()
 
     def cluster_spec(self) -> dict[str, list[str]]:
@@ -106,33 +106,36 @@ class Coordinator:
         return spec
 
     def nodes(self) -> list[Node]:
-        return sorted(self.hub.nodes.values(), key=lambda node: node.role.executor_id)
+        return sorted(self.state.nodes.values(), key=lambda node: node.role.executor_id)
 
     def start_workers(self, environment: Callable[[Role], dict[str, str]]) -> None:
-        hub = self.hub
-        with hub.changed:
-            addresses, local = zip(*((node.address, node.local) for node in hub.workers), strict=True)
+        state = self.state
+        with state.changed:
+            addresses, local = zip(*((node.address, node.local) for node in state.workers), strict=True)
             self.feeding.route = Route(
-                self.key, self.address, addresses, local, hub.options.chunk_bytes, hub.patience
+                self.key, self.address, addresses, local, state.options.chunk_bytes, state.patience
             )
             for node in self.nodes():
-                hub.tell(node, "start", environment(node.role))
-            self._started = True
+                state.tell(node).start(environment(node.role))
+            state.move_to(Stage.RUNNING)
 
-    def no_more_work(self) -> None:
-        with self.hub.changed:
-            self.hub.closing = True
-            self.hub.send([Order("no_more_work")])
+    def no_more_work(self, grace: float = 0.0) -> None:
+        with self.state.changed:
+            if self.state.stage < Stage.CLOSING:
+                self._grace = grace
+                self.state.move_to(Stage.CLOSING)
+                self.state.tell_workers().no_more_work()
 
     def abort(self, why: str) -> None:
         """Ends all nodes now, and returns when they are gone."""
-        self.hub.fail(Failure("stopped", why))
+        self.state.fail(Failure("stopped", why))
         self.close()
 
     def close(self) -> None:
-        with self.hub.changed:
-            self.hub.wait(lambda: self.hub.ended, 10 * _STOP_SECONDS)
-        self._server.close()
+        with self.state.changed:
+            self.state.wait(lambda: self.state.ended, 10 * _STOP_SECONDS)
+        self._manager.shutdown()
+        self.state.move_to(Stage.CLOSED)
 
     def _brief(self, role: Role) -> Briefing:
         site, options = self.site, self.site.options
@@ -150,61 +153,62 @@ class Coordinator:
             program=site.program,
         )
 
-    @remote
-    def status(self, peer: Peer, name: str, status: WorkerStatus) -> bool:
-        """Whether the driver has asked training to stop."""
-        with self.hub.changed:
-            node = self.hub.nodes[name]
+    def status(self, name: str, status: WorkerStatus) -> bool:
+        with self.state.changed:
+            node = self.state.nodes[name]
             if status.progress != node.worker.progress:
-                node.last_progress = time.monotonic()
-            node.worker, node.last_status = status, time.monotonic()
+                node.last_progress = self.state.now()
+            node.worker, node.last_status = status, self.state.now()
             if node.role.rank is not None:
                 self.feeding.note(node.role.rank, status)
             return self.reports.stop
 
-    @remote
-    def checkpoint_to_restore(self, peer: Peer) -> tuple[str, str, Any]:
-        with self.hub.changed:
+    def checkpoint_to_restore(self) -> tuple[str, str, Manifest | None]:
+        with self.state.changed:
             place = self.site.checkpoints.place()
             if self._checkpoint:
                 self.feeding.resumed = self.resumed_from = self._checkpoint.epoch
             return *place, self._checkpoint
 
-    @remote
-    def checkpoint_saved(self, peer: Peer, epoch: int) -> None:
+    def checkpoint_saved(self, epoch: int) -> None:
         self.site.checkpoints.prune(epoch)
 
     def _monitor(self) -> None:
-        hub = self.hub
+        state = self.state
         try:
-            with hub.changed:
-                while not self._tick(time.monotonic()):
-                    hub.changed.wait(_TICK)
+            with state.changed:
+                while not self._tick(self.state.now()):
+                    state.changed.wait(_TICK)
         except Exception as error:
-            hub.cause = Failure("stopped", f"The coordinator has failed: {error!r}", original=error)
+            state.cause = Failure("stopped", f"The coordinator has failed: {error!r}", original=error)
         try:
             self._stop_nodes()
             for action in self.on_end:
                 action()
             if not self.leases.in_use:
-                self._server.close()
+                self._manager.shutdown()
         finally:
-            with hub.changed:
-                hub.ended = True
-                hub.changed.notify_all()
+            with state.changed:
+                self.feeding.let_go_of_all()
+                self.on_end = []
+                state.move_to(Stage.ENDED)
 
     def _tick(self, now: float) -> bool:
         """Whether the cluster is over."""
-        hub, sc = self.hub, self.site.sc
-        if sc and spark.is_stopped(sc) and not any(failure.kind == "stopped" for failure in hub.failures):
-            hub.failures.insert(0, Failure("stopped", "The Spark context was stopped while the cluster ran."))
-        if hub.failures:
-            cause = failures.root_cause(hub.failures, now)
-            hub.cause = cause and self.watchdog.blame(cause)
+        state, sc = self.state, self.site.sc
+        if sc and spark.is_stopped(sc) and not any(failure.kind == "stopped" for failure in state.failures):
+            state.failures.insert(
+                0, Failure("stopped", "The Spark context was stopped while the cluster ran.")
+            )
+        if state.failures:
+            cause = failures.root_cause(state.failures, now)
+            state.cause = cause and self.watchdog.blame(cause)
+            if state.cause:
+                log.debug("The cause is %r, on %s.", state.cause.kind, state.cause.node or "the driver")
             return cause is not None
-        if self.all_returned() and (hub.closing or not self.evaluating()):
-            hub.wait(lambda: hub.failures or not self.evaluating(), self.grace)
-            return not hub.failures
+        if self.all_returned() and (state.stage >= Stage.CLOSING or not self.evaluating()):
+            state.wait(lambda: state.failures or not self.evaluating(), self._grace)
+            return not state.failures
         self.feeding.advance()
         self.watchdog.check(now)
         self._send_scalars(now)
@@ -213,54 +217,51 @@ class Coordinator:
     def evaluating(self) -> bool:
         """An evaluator runs on after the workers, until `shutdown` and its grace."""
         return any(
-            node.role.job_name == "evaluator" and not node.returned for node in self.hub.nodes.values()
+            node.role.job_name == "evaluator" and not node.returned for node in self.state.nodes.values()
         )
 
     def all_returned(self) -> bool:
-        if not (self._started and all(node.loaded for node in self.hub.nodes.values())):
+        if sum(node.loaded for node in self.state.nodes.values()) < self.site.options.num_executors:
             return False
         # Under a parameter server strategy the workers only serve, and the chief's return is the end.
-        chief, *others = self.hub.workers
+        chief, *others = self.state.workers
         return chief.returned and all(node.returned or node.worker.serving for node in others)
 
     def _stop_nodes(self) -> None:
-        hub, jobs = self.hub, self.feeding.jobs
-        with hub.changed:
-            self._send_scalars(time.monotonic(), last=True)
-            hub.ending = True
-            if hub.cause and hub.cause.kind != "stopped":
-                self._tell_all(hub.workers, "fail", exceptions.for_tasks(hub.cause))
-                hub.wait(
+        state, jobs = self.state, self.feeding.jobs
+        with state.changed:
+            self._send_scalars(self.state.now(), last=True)
+            state.move_to(Stage.ENDING)
+            if state.cause and state.cause.kind != "stopped":
+                state.tell_workers().fail(exceptions.for_tasks(state.cause))
+                state.wait(
                     lambda: all(job.done.is_set() for job in jobs) and not self.leases.active,
                     _TASK_FAILS_SECONDS,
                 )
             else:
-                self._tell_all(hub.workers, "stop_run")
-                hub.wait(lambda: all(job.done.is_set() for job in jobs), _TASK_FAILS_SECONDS / 2)
+                for each in list(self.feeding.schedule.running.values()):
+                    self.feeding.schedule.stop_run(each)
+                state.wait(lambda: all(job.done.is_set() for job in jobs), _TASK_FAILS_SECONDS / 2)
             for job in jobs:
                 job.cancel(grace=0)
-            hub.wait(lambda: all(job.done.is_set() for job in jobs), _TASK_FAILS_SECONDS)
-            for node in hub.nodes.values():
-                hub.tell(node, "stop", node.returned and hub.cause is None)
+            state.wait(lambda: all(job.done.is_set() for job in jobs), _TASK_FAILS_SECONDS)
+            for node in state.nodes.values():
+                state.tell(node).stop(node.returned and state.cause is None)
             # A silent node's keeper gives up on it at the same time as we do, or it is out of reach.
-            silent = any(time.monotonic() - node.last_beat > hub.patience for node in hub.nodes.values())
-            hub.wait(
+            silent = any(self.state.now() - node.last_beat > state.patience for node in state.nodes.values())
+            state.wait(
                 lambda: (
-                    all(node.gone for node in hub.nodes.values())
-                    and set(self.members.placed) <= {n.role for n in hub.nodes.values()}
+                    all(node.gone for node in state.nodes.values())
+                    and set(self.members.placed) <= {n.role for n in state.nodes.values()}
                 ),
                 _STOP_SECONDS / 4 if silent else _STOP_SECONDS,
             )
-            hub.wait(lambda: all(job.done.is_set() for job in jobs), _STOP_SECONDS / 4)
-
-    def _tell_all(self, nodes: Sequence[Node], name: str, *args: object) -> None:
-        for node in nodes:
-            self.hub.tell(node, name, *args)
+            state.wait(lambda: all(job.done.is_set() for job in jobs), _STOP_SECONDS / 4)
 
     def _send_scalars(self, now: float, last: bool = False) -> None:
         then, rows_before, waited_before = self._scalars
         if self.site.options.tensorboard and self.feeding.round and (last or now - then > _SCALARS_SECONDS):
-            passes, workers = self.feeding.summaries(), self.hub.workers
+            passes, workers = self.feeding.summaries(), self.state.workers
             rows, waited = sum(p.rows for p in passes), math.fsum(p._waited for p in passes)
             self._scalars, span = (now, rows, waited), max(now - then, 1e-3)
             values = {
@@ -268,4 +269,4 @@ class Coordinator:
                 "feed/queue_depth_rows": sum(node.status.rows for node in workers) / len(workers),
                 "feed/time_waited_for_data": min(max(waited - waited_before, 0) / span, 1),
             }
-            self.hub.tell(workers[0], "scalars", sum(p.steps for p in passes), values)
+            self.state.tell(workers[0]).scalars(sum(p.steps for p in passes), values)

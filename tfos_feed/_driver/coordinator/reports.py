@@ -4,9 +4,10 @@ import threading
 from collections import deque
 from dataclasses import dataclass, field
 
-from tfos_feed._driver.coordinator.state import Hub
+from tfos_feed._driver.coordinator.state import State
+from tfos_feed._wire import calls
 from tfos_feed._wire.frames import Payload
-from tfos_feed._wire.rpc import Peer, remote
+from tfos_feed._wire.rpc import caller
 
 
 @dataclass
@@ -16,41 +17,36 @@ class Report:
     handled: threading.Event = field(default_factory=threading.Event)
 
 
-class Reports:
-    def __init__(self, hub: Hub) -> None:
-        self._hub = hub
+class Reports(calls.Reports):
+    def __init__(self, state: State) -> None:
+        self._state = state
         self._epochs_reported: dict[int, int] = {}  # By rank, for the workers inside `fit` with our callback.
         self._with_callback: set[int] = set()
         self.pending: deque[Report] = deque(maxlen=10_000)
-        self.listening = False
+        self.listening = self.being_handled = False
         self.stop = False
 
-    @remote
-    def report(self, peer: Peer, name: str, values: Payload) -> bool:
-        """Whether the driver has asked to stop."""
-        with self._hub.changed:
+    def report(self, name: str, values: Payload) -> bool:
+        with self._state.changed:
             if not self.stop:
                 self.pending.append(report := Report(name, values))
-                self._hub.changed.notify_all()
-                peer.wait(self._hub.changed, lambda: report.handled.is_set() or not self.listening)
+                self._state.changed.notify_all()
+                caller().wait(self._state.changed, lambda: report.handled.is_set() or not self.listening)
             return self.stop
 
-    @remote
-    def fitting(self, peer: Peer, rank: int, inside: bool) -> None:
-        with self._hub.changed:
+    def fitting(self, rank: int, inside: bool) -> None:
+        with self._state.changed:
             if inside:
                 self._epochs_reported[rank] = 0
                 self._with_callback.add(rank)
             else:
                 self._epochs_reported.pop(rank, None)
-            self._hub.changed.notify_all()
+            self._state.changed.notify_all()
 
-    @remote
-    def epoch_reported(self, peer: Peer, rank: int, count: int) -> bool:
-        """Waits for the others' reports of this epoch, and says whether all of them can and should stop."""
+    def epoch_reported(self, rank: int, count: int) -> bool:
         reported = self._epochs_reported
-        with self._hub.changed:
+        with self._state.changed:
             reported[rank] = count
-            self._hub.changed.notify_all()
-            peer.wait(self._hub.changed, lambda: min(reported.values()) >= count)
-            return self.stop and len(self._with_callback) == self._hub.options.workers
+            self._state.changed.notify_all()
+            caller().wait(self._state.changed, lambda: min(reported.values()) >= count)
+            return self.stop and len(self._with_callback) == self._state.options.workers

@@ -1,27 +1,34 @@
-"""What the parts of a coordinator share: one lock, the nodes, and the failures."""
+"""What the parts of a coordinator share: one lock and one clock, the stage, the nodes, and the failures."""
 
 import dataclasses
+import enum
+import re
 import threading
-import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from tfos_feed._core import orders
+from tfos_feed._core.clock import Clock
 from tfos_feed._core.failures import Failure
-from tfos_feed._core.messages import Address, NodeStatus, Offer, Order, Role, WorkerStatus
+from tfos_feed._core.log import log
+from tfos_feed._core.messages import Address, NodeStatus, Offer, Role, WorkerStatus
 from tfos_feed._core.options import ClusterOptions
+from tfos_feed._core.orders import Order, Orders
+from tfos_feed._driver.spark.jobs import Job
+from tfos_feed.errors import DataError
 
 
 @dataclass
 class Node:
     role: Role
     offer: Offer
-    address: Address
+    address: tuple[str, int]
     local: Address
     tf_port: int
     tb_port: int
     supervisor_pid: int
-    last_beat: float = field(default_factory=time.monotonic)
-    last_progress: float = field(default_factory=time.monotonic)
+    last_beat: float
+    last_progress: float
     last_status: float = 0.0
     orders: list[Order] = field(default_factory=list)
     status: NodeStatus = field(default_factory=NodeStatus)
@@ -45,17 +52,37 @@ class Node:
         return f"{self.offer.host}, pid {self.worker_pid or self.supervisor_pid}"
 
 
-class Hub:
+class Stage(enum.IntEnum):
+    """An attempt's life. It only moves on, and may skip stages."""
+
+    STARTING = enum.auto()
+    RUNNING = enum.auto()
+    CLOSING = enum.auto()  # No more `train` calls will come.
+    ENDING = enum.auto()  # The nodes are being stopped, so nothing that happens to them is news.
+    ENDED = enum.auto()
+    CLOSED = enum.auto()  # The user has had the outcome.
+
+
+class State:
+    """All but `fail` and `move_to` is used with the lock held."""
+
     def __init__(self, options: ClusterOptions, patience: float) -> None:
         self.options = options
         self.patience = patience
         self.changed = threading.Condition()
+        self.clock = Clock()
+        self.stage = Stage.STARTING
         self.nodes: dict[str, Node] = {}
         self.failures: list[Failure] = []
         self.cause: Failure | None = None
-        self.closing = False  # No more `train` calls will come.
-        self.ending = False  # The nodes are being stopped, so nothing that happens to them is news.
-        self.ended = False
+
+    @property
+    def ending(self) -> bool:
+        return self.stage >= Stage.ENDING
+
+    @property
+    def ended(self) -> bool:
+        return self.stage >= Stage.ENDED
 
     @property
     def workers(self) -> list[Node]:
@@ -63,27 +90,52 @@ class Hub:
         training = [node for node in self.nodes.values() if node.role.rank is not None]
         return sorted(training, key=lambda node: node.role.executor_id)
 
+    def now(self) -> float:
+        return self.clock.now()
+
+    def move_to(self, stage: Stage) -> None:
+        with self.changed:
+            if stage > self.stage:
+                log.debug("The cluster is %s.", stage.name.lower())
+                self.stage = stage
+                self.changed.notify_all()
+
     def fail(self, failure: Failure) -> None:
         with self.changed:
             if not self.ending:
-                self.failures.append(dataclasses.replace(failure, when=time.monotonic()))
+                log.debug("%s reports a failure of the kind %r.", failure.node or "The driver", failure.kind)
+                self.failures.append(dataclasses.replace(failure, when=self.now()))
                 self.changed.notify_all()
 
-    def send(self, orders: Iterable[Order]) -> None:
-        """Queues orders for the training nodes. Call with the lock held."""
-        workers = self.workers
-        for order in orders:
-            for node in workers if order.rank is None else [workers[order.rank]]:
-                node.orders.append(order)
-            self.changed.notify_all()
+    def has_succeeded(self, job: Job) -> bool:
+        """Of a job that is done. If not, that is a failure."""
+        if isinstance(job.error, DataError):
+            self.fail(Failure("data", str(job.error)))
+        elif broken := re.search(r"transport\.LinkError: (.*)", job.error_text):
+            self.fail(
+                Failure("link", f"A feed task could not reach the cluster: {broken[1]}.", original=job.error)
+            )
+        elif job.error:
+            self.fail(Failure("spark", "A Spark job failed.", original=job.error))
+        return job.error is None
 
-    def tell(self, node: Node, name: str, *args: object) -> None:
-        node.orders.append(Order(name, args))
+    def tell(self, node: Node) -> Orders:
+        return orders.written_to(lambda order: self._post(order, [node]))
+
+    def tell_workers(self, rank: int | None = None) -> Orders:
+        """The training nodes, or the one of that rank."""
+        return orders.written_to(
+            lambda order: self._post(order, self.workers if rank is None else [self.workers[rank]])
+        )
+
+    def _post(self, order: Order, nodes: list[Node]) -> None:
+        for node in nodes:
+            node.orders.append(order)
         self.changed.notify_all()
 
     def wait(self, ready: Callable[[], object], seconds: float) -> bool:
-        """Call with the lock held. Looks often, so `ready` may depend on what notifies nobody."""
-        deadline = time.monotonic() + seconds
-        while not ready() and (left := deadline - time.monotonic()) > 0:
+        """Looks often, so `ready` may depend on what notifies nobody."""
+        deadline = self.now() + seconds
+        while not ready() and (left := deadline - self.now()) > 0:
             self.changed.wait(min(left, 0.1))
         return bool(ready())

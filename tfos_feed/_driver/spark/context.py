@@ -115,6 +115,16 @@ def task_slots(sc: Any) -> int:
     return int(scala.maxNumConcurrentTasks(scala.resourceProfileManager().defaultResourceProfile()))
 
 
+def starved_stages(sc: Any) -> set[int]:
+    """The stages, of anyone's jobs, that have tasks to run and none running."""
+    try:
+        queue = sc._jsc.sc().taskScheduler().rootPool().getSortedTaskSetQueue()
+        sets = [queue.apply(number) for number in range(count)] if (count := queue.size()) > 1 else []
+        return {each.stageId() for each in sets if not (each.runningTasks() or each.isZombie())}
+    except Exception:
+        return {-1}  # To give way is never wrong, only slower.
+
+
 def settled_task_slots(sc: Any, wanted: int) -> int:
     """The task slots, once there are enough or the executors that were asked for have had time to come."""
     deadline = time.monotonic() + EXECUTOR_SECONDS

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 # Feeders return at once when told to. Cancelling is for the tasks that have yet to start, and it is noisy.
-_GRACE_SECONDS = 0.3
+GRACE_SECONDS = 0.3
 
 
 class Job:
@@ -31,7 +31,7 @@ class Job:
             target=self._run, args=(properties, description, work), name="tfos_feed job", daemon=True
         ).start()
 
-    def cancel(self, grace: float = _GRACE_SECONDS) -> None:
+    def cancel(self, grace: float = GRACE_SECONDS) -> None:
         if not self.cancelled.is_set():
             self.cancelled.set()
             if self._sc and not self.done.is_set():
@@ -59,7 +59,7 @@ class Job:
         while not self.done.wait(grace) and self._sc._jsc is not None:
             with contextlib.suppress(Exception):  # The JVM may be going down.
                 self._sc.cancelJobsWithTag(self._tag)
-            grace = _GRACE_SECONDS
+            grace = GRACE_SECONDS
 
 
 def callers_properties(sc: Any) -> Any:

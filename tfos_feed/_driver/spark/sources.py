@@ -16,6 +16,7 @@ class FeedTask:
     form: Form
     run: int
     job: Job
+    partitions_left: Callable[[int, int], list[int]]  # Of a run, given how many the input has.
     next_run: Callable[[], int | None]  # For a stream's next micro-batch; None once the pass is closed.
 
 
@@ -40,8 +41,16 @@ class RDDSource:
     def feed(self, task: FeedTask) -> None:
         from tfos_feed._feeder.training import feed_rows
 
-        self._rdd.context.setLocalProperty(RUN_PROPERTY, str(task.run))
-        self._rdd.foreachPartition(partial(feed_rows, task.route, task.form))
+        sc, count, feeder = (
+            self._rdd.context,
+            self._rdd.getNumPartitions(),
+            partial(feed_rows, task.route, task.form),
+        )
+        sc.setLocalProperty(RUN_PROPERTY, str(task.run))
+        if len(left := task.partitions_left(task.run, count)) == count:
+            self._rdd.foreachPartition(feeder)
+        else:
+            sc.runJob(self._rdd, lambda rows: feeder(rows) or (), left)
 
     def count(self) -> int:
         return int(self._rdd.count())
@@ -73,7 +82,8 @@ class FrameSource:
 
         if task.form.as_rows:
             return RDDSource(self._frame.rdd).feed(task)
-        self._frame.sparkSession.sparkContext.setLocalProperty(RUN_PROPERTY, str(task.run))
+        sc = self._frame.sparkSession.sparkContext
+        sc.setLocalProperty(RUN_PROPERTY, str(task.run))
         key = task.route, task.form
         if key not in self._planned:
             positions = self._positions(task.form)
@@ -83,7 +93,13 @@ class FrameSource:
             )
             # One planned RDD serves every pass, so that a shuffle upstream runs once.
             self._planned[key] = feeding._jdf.rdd()
-        self._planned[key].count()
+        planned = self._planned[key]
+        if len(left := task.partitions_left(task.run, count := planned.getNumPartitions())) == count:
+            planned.count()
+        else:
+            numbers = sc._gateway.new_array(sc._jvm.int, len(left))
+            numbers[:] = left
+            planned.toJavaRDD().collectPartitions(numbers)
 
     def count(self) -> int:
         return int(self._frame.count())

@@ -1,48 +1,44 @@
 """Files between other processes and Spark's file systems, through the driver and a piece at a time."""
 
+import contextlib
 import pickle
-from typing import Any
+from collections.abc import Iterator
 
 from tfos_feed._driver.storage.filesystems import Storage
 from tfos_feed._driver.storage.publication import Publication
-from tfos_feed._wire.rpc import Peer, remote
+from tfos_feed._wire import calls
+from tfos_feed._wire.rpc import Caller, caller
 
 
-class Transfers:
-    """A transfer is tied to its connection, so that a killed worker's is undone."""
-
+class FileServer(calls.Files):
     def __init__(self, storage: Storage) -> None:
         self._storage = storage
+        self._uploads: dict[Caller, Publication] = {}
+        self._downloads: dict[Caller, Iterator[bytes]] = {}
 
-    @remote
-    def upload(self, peer: Peer, uri: str) -> None:
-        peer.state = Publication(self._storage, uri)
-        peer.on_close.callback(peer.state.close)
+    def upload(self, uri: str) -> None:
+        self._uploads[caller()] = Publication(self._storage, uri)
+        caller().on_close.callback(self.upload_end, commit=False)
 
-    @remote
-    def upload_add(self, peer: Peer, relative: str, is_folder: bool) -> None:
-        peer.state.add(relative, is_folder)
+    def upload_add(self, relative: str, is_folder: bool) -> None:
+        self._uploads[caller()].add(relative, is_folder)
 
-    @remote
-    def upload_write(self, peer: Peer, data: Any) -> None:
-        peer.state.write(data)
+    def upload_write(self, data: pickle.PickleBuffer) -> None:
+        self._uploads[caller()].write(data)
 
-    @remote
-    def upload_end(self, peer: Peer, commit: bool) -> None:
-        with peer.on_close.pop_all():
-            if commit:
-                peer.state.commit()
+    def upload_end(self, commit: bool) -> None:
+        if commit or caller() in self._uploads:
+            with contextlib.closing(self._uploads.pop(caller())) as publication:
+                if commit:
+                    publication.commit()
 
-    @remote
-    def listing(self, peer: Peer, uri: str) -> list[tuple[str, str, bool]]:
+    def listing(self, uri: str) -> list[tuple[str, str, bool]]:
         return [(relative, entry.name, entry.is_folder) for relative, entry in self._storage.walk(uri)]
 
-    @remote
-    def download(self, peer: Peer, uri: str, relative: str) -> None:
+    def download(self, uri: str, relative: str) -> None:
         fs, root = self._storage.resolve(uri)
-        peer.state = fs.read(root + relative)
-        peer.on_close.callback(peer.state.close)
+        self._downloads[caller()] = fs.read(root + relative)
+        caller().on_close.callback(self._downloads.pop, caller(), None)
 
-    @remote
-    def download_piece(self, peer: Peer) -> pickle.PickleBuffer:
-        return pickle.PickleBuffer(next(peer.state, b""))
+    def download_piece(self) -> pickle.PickleBuffer:
+        return pickle.PickleBuffer(next(self._downloads[caller()], b""))

@@ -12,7 +12,7 @@ from tfos_feed._core.nest import Path
 from tfos_feed._worker.batches.options import Request
 from tfos_feed._worker.batches.shaping import Shaper
 from tfos_feed._worker.passes import as_batches
-from tfos_feed._worker.passes.position import Intake
+from tfos_feed._worker.passes.position import Position
 from tfos_feed._worker.tf_data import tensors
 from tfos_feed.errors import DataError
 
@@ -20,7 +20,7 @@ _BATCH = 2048
 _SKETCH = 100_000  # Up to twice this many values a worker, bin boundaries are those of one process exactly.
 
 
-def adapt(intake: Intake, layers: Mapping[Any, Any], fill_null: Any) -> None:
+def adapt(position: Position, layers: Mapping[Any, Any], fill_null: Any) -> None:
     if not isinstance(layers, Mapping) or not layers:
         raise TypeError("feed.adapt takes a dict from a column, or a tuple of columns, to a layer.")
     # A layer that stands under several columns learns from them all.
@@ -28,14 +28,14 @@ def adapt(intake: Intake, layers: Mapping[Any, Any], fill_null: Any) -> None:
     wanted = tuple(list(key) if isinstance(key, tuple) else key for key in layers)
     request = Request(_BATCH, wanted, fill_null=fill_null)
     shaper = Shaper(request)
-    for block in as_batches.training(intake, request, shaper, purpose="adapt"):
+    for block in as_batches.training(position, request, shaper, purpose="adapt"):
         if len(block) != len(layers):
             raise DataError("feed.adapt cannot adapt a layer to a struct: select its fields in Spark.")
         for layer, column, path in zip(layers.values(), block, shaper.paths, strict=True):
             learners[id(layer)].add(column, path)
     for learner in learners.values():
-        learner.finish(intake.link.gather("adapt", learner.summary()))
-        intake.link.tick()
+        learner.finish(position.link.gather("adapt", learner.summary()))
+        position.link.tick()
 
 
 def _learner(layer: Any) -> Any:

@@ -21,8 +21,8 @@ class CheckpointCallback(keras.callbacks.Callback):
 
     def __init__(self, context: "Context") -> None:
         super().__init__()
-        self._context, self._intake = context, context.mgr._intake
-        self._root, self._arguments, self._manifest = context._link.coordinator.call("checkpoint_to_restore")
+        self._context, self._position = context, context.mgr._position
+        self._root, self._arguments, self._manifest = context._link.recovery.checkpoint_to_restore()
         self._owners: dict[str, Any] = {}
 
     def on_train_begin(self, logs: Any = None) -> None:
@@ -41,8 +41,8 @@ class CheckpointCallback(keras.callbacks.Callback):
     def restore(self, model: Any, optimizer: Any = None) -> int:
         """Loads the newest checkpoint into them, if there is one, and returns how many epochs it has done."""
         self._owners = {"model": model, "optimizer": optimizer}
-        manifest, intake = self._manifest, self._intake
-        if manifest is None or intake.saved:
+        manifest, position = self._manifest, self._position
+        if manifest is None or position.saved:
             return 0
         if not getattr(model, "built", True):
             raise ValueError(
@@ -58,32 +58,32 @@ class CheckpointCallback(keras.callbacks.Callback):
         with np.load(local) as state:
             _assign(self._variables(), state, folder)
         shutil.rmtree(os.path.dirname(local))
-        intake.epoch = intake.resumed = manifest.epoch
-        intake.cursor = manifest.cursor
+        position.epoch = position.resumed = manifest.epoch
+        position.cursor = manifest.cursor
         return int(manifest.epoch)
 
     def save(self, epochs_done: int) -> None:
         """Saves what was given to `restore`. Every worker calls it, and the chief writes."""
-        context, intake = self._context, self._intake
+        context, position = self._context, self._position
         if not self._owners:
             raise ValueError("Call restore(model, optimizer) before save, even on a first run.")
-        if epochs_done <= intake.saved:
+        if epochs_done <= position.saved:
             raise ValueError(
-                f"Epoch {intake.saved} has been saved, so epoch {epochs_done} cannot follow it. A checkpoint "
+                f"Epoch {position.saved} has been saved, so epoch {epochs_done} cannot follow it. A checkpoint "
                 "folder holds one run of epochs: give a second fit its initial_epoch."
             )
-        intake.saved = epochs_done
+        position.saved = epochs_done
         if not context.is_chief or context._link.terminated:
             return
-        with context.output_dir(self._root) as published:
+        with context._saving_to(self._root, publishes=True) as published:
             folder = Path(published, checkpoint.folder_name(epochs_done))
             folder.mkdir()
             np.savez(folder / checkpoint.STATE, **{name: _stored(v) for name, v in self._variables().items()})
             manifest = Manifest(
-                epochs_done, self._arguments, _sha256(folder / checkpoint.STATE), intake.cursor
+                epochs_done, self._arguments, _sha256(folder / checkpoint.STATE), position.cursor
             )
             (folder / checkpoint.MANIFEST).write_text(manifest.to_json())
-        context._link.coordinator.call("checkpoint_saved", epochs_done)
+        context._link.recovery.checkpoint_saved(epochs_done)
 
     def _variables(self) -> dict[str, Any]:
         # Reading a metric is a collective operation, and the chief is alone here.

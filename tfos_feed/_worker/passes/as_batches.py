@@ -6,12 +6,13 @@ from typing import Any
 import numpy as np
 
 from tfos_feed._core import steps
+from tfos_feed._core.epochs import HEAD, Extent, extent
 from tfos_feed._core.messages import Tally
-from tfos_feed._core.steps import HEAD, LOOK, Plan
+from tfos_feed._core.steps import LOOK, Plan
 from tfos_feed._worker.batches import batching, shuffling
 from tfos_feed._worker.batches.options import Request
 from tfos_feed._worker.batches.shaping import Block, Shaper, in_slices
-from tfos_feed._worker.passes.position import Intake
+from tfos_feed._worker.passes.position import Position
 from tfos_feed._worker.passes.share import Interrupted, Share
 from tfos_feed.errors import ClusterError
 
@@ -23,38 +24,35 @@ class SupersededError(ClusterError):
 
 
 def training(
-    intake: Intake, request: Request, shaper: Shaper, looking: bool = False, purpose: str = "train"
+    position: Position, request: Request, shaper: Shaper, looking: bool = False, purpose: str = "train"
 ) -> Iterator[Block]:
     """A reader that is only `looking` is no epoch, and within the head it can always be rewound."""
-    link, me = intake.link, object()
-    share = intake.open(request.form(purpose), request.batch_size, request.rows_for(LOOK), me)
-    # Whoever cannot know that a lone batch is all there is has only looked at it.
-    knows_the_end = intake.finished_passes > 0 or intake.counted
+    link, me = position.link, object()
+    share = position.open(request.form(purpose), request.batch_size, request.rows_for(LOOK), me)
+    knows_the_end = position.finished_passes > 0 or position.counted
     count = rows = 0
     try:
-        for block, plan in _batches(intake, share, request, shaper, lambda: intake.reader is me):
+        for block, plan in _batches(position, share, request, shaper, lambda: position.reader is me):
             count, rows = count + 1, rows + len(block[0])
-            counts = not looking or count > HEAD
-            if not looking and purpose == "train" and not link.gate.allows((share.id, count)):
-                return intake.terminate()
-            with intake.lock:
-                if intake.reader is not me:
+            if not looking and purpose == "train" and not link.stop.allows((share.id, count)):
+                return position.terminate()
+            with position.lock:
+                if position.reader is not me:
                     raise Interrupted
                 link.tick()
                 if count <= HEAD:  # The user may change a batch in place, and we may need its rows again.
                     block = [column.copy() for column in block]
-                if count > HEAD or (counts and plan and (count > 1 or knows_the_end)):
-                    share.rewindable = False
-                if counts:
-                    intake.note(_tally(request, count, rows, share.waited, plan))
-                    intake.tally.look = looking
+                tally = _tally(request, count, rows, share.waited, plan)
+                tally.peek, tally.settled = looking, tally.finished and knows_the_end
+                share.rewindable &= extent(tally) is Extent.LOOK
+                if not (looking and share.rewindable):
+                    position.note(tally)
                 if plan and not share.rewindable:
-                    intake.leave()
+                    position.leave()
             yield block
-        with intake.lock:
-            if intake.reader is me and not looking:
-                share.rewindable = False
-                intake.leave()
+        with position.lock:
+            if position.reader is me and not looking:
+                position.leave(for_good=True)
     except Interrupted:
         if not link.terminated:
             raise SupersededError(
@@ -62,21 +60,21 @@ def training(
                 "columns side by side, ask for both with columns=."
             ) from None
     finally:
-        intake.put_down(me)
+        position.put_down(me)
 
 
-def validation(intake: Intake, request: Request, shaper: Shaper) -> Iterator[Block]:
-    share = validation_share(intake, request)
-    for block, _ in _batches(intake, share, request, shaper, lambda: True):
-        intake.link.tick()
+def validation(position: Position, request: Request, shaper: Shaper) -> Iterator[Block]:
+    share = validation_share(position, request)
+    for block, _ in _batches(position, share, request, shaper, lambda: True):
+        position.link.tick()
         yield block
 
 
-def validation_share(intake: Intake, request: Request) -> Share:
-    link, form = intake.link, request.form("validation")
-    assert intake.round
+def validation_share(position: Position, request: Request) -> Share:
+    link, form = position.link, request.form("validation")
+    assert position.round
     with link.starving():
-        pass_id, totals = link.coordinator.call("validation", intake.round.number, form)
+        pass_id, totals = link.passes.validation(position.round.number, form)
     return Share(link, form, pass_id, totals, pass_id)
 
 
@@ -89,9 +87,9 @@ def _tally(request: Request, count: int, rows: int, waited: float, plan: Plan | 
 
 
 def _batches(
-    intake: Intake, share: Share, request: Request, shaper: Shaper, wanted: Callable[[], bool]
+    position: Position, share: Share, request: Request, shaper: Shaper, wanted: Callable[[], bool]
 ) -> Iterator[tuple[Block, Plan | None]]:
-    link, rank = intake.link, intake.link.rank or 0
+    link, rank = position.link, position.link.rank or 0
     stripes = (part for whole in share.stripes(wanted) for part in in_slices(whole, request.batch_size))
     blocks: Any = map(shaper.shape, stripes)
 
@@ -103,8 +101,8 @@ def _batches(
         return steps.plan(share.totals, rank, request.batch_size, request.drop_remainder)
 
     if request.shuffle:
-        rng = np.random.default_rng(None if request.seed is None else [request.seed, rank, intake.epoch])
-        if share.spool and share.totals:
+        rng = np.random.default_rng(None if request.seed is None else [request.seed, rank, position.epoch])
+        if share.kept_as and share.totals:
             memory = max(link.briefing.queue_bytes, _SHUFFLE_MEMORY)
             blocks = shuffling.fully_shuffled(
                 blocks, paths, share.totals[rank], memory, link.setup.folder, rng

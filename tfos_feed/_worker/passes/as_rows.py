@@ -5,11 +5,12 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
-from tfos_feed._core.messages import Form
+from tfos_feed._core.messages import Form, Round
 from tfos_feed._core.steps import LOOK
+from tfos_feed._wire import calls
 from tfos_feed._wire.queues import Manager
 from tfos_feed._worker.passes.inference import Scoring
-from tfos_feed._worker.passes.position import Intake
+from tfos_feed._worker.passes.position import Position
 from tfos_feed._worker.passes.share import Interrupted
 from tfos_feed.errors import DataError
 
@@ -61,10 +62,10 @@ class QueueRows:
 
 
 class ClusterRows(QueueRows):
-    def __init__(self, manager: Manager, intake: Intake) -> None:
-        super().__init__(manager)
-        self._intake, self._link = intake, intake.link
-        self.scoring = Scoring(intake.link)
+    def __init__(self, position: Position) -> None:
+        super().__init__(position.link.node)
+        self._position, self._link = position, position.link
+        self.scoring = Scoring(position.link)
         self._reading = threading.Lock()
         self._stripes: Iterator[list[Any]] | None = None
         self._stripe: list[Any] = []
@@ -75,84 +76,104 @@ class ClusterRows(QueueRows):
         rows: list[Any] = []
         with self._reading:
             self._calls += 1
-            if not self._link.gate.allows((0, self._calls)):
+            if not self._link.stop.allows((0, self._calls)):
                 self.terminate(qname)
             while len(rows) < count and not (self.done or self._link.terminated):
-                if self.scoring.has_rows:
+                if self.scoring.rows_left:
                     if not rows:
                         self._origin, rows = "chunk", self.scoring.take(count)
                     break
-                if self._intake.reader is self and self._at < len(self._stripe) and self._reads(qname):
+                if self._has_stripe(qname):
                     self._take(count, rows)
-                elif (self._intake.batched_by and not train_mode) or not self._advance(count, qname):
+                elif not self._advance(count, qname, train_mode):
                     if rows and not train_mode:
                         break
-                    self.wait(qname, rows)
+                    if self.wait(qname) == "items":
+                        self._origin = "items"
+                        self._take_item(qname, rows)
         return rows
 
-    def wait(self, qname: str, rows: list[Any]) -> None:
-        """Waits for more to read; an item that user code has put goes straight into `rows`."""
+    def at_hand(self, qname: str) -> int:
+        """How many of Spark's rows `next_batch` can give without a call."""
+        return self.scoring.rows_left or (len(self._stripe) - self._at if self._has_stripe(qname) else 0)
+
+    def fetch(self, qname: str) -> None:
+        """Waits until rows are at hand, user code has put an item, or the feed is over."""
+        with self._reading:
+            while not (self.at_hand(qname) or self.done or self._link.terminated):
+                if not self._advance(1, qname, False) and self.wait(qname) == "items":
+                    return
+
+    def wait(self, qname: str) -> calls.Work:
+        """For more to read."""
         self.scoring.finish(wait=True)
-        kind, work = self._intake.wait(qname)
-        if kind == "end":
-            self.done = True
-        elif kind == "items":
-            self._origin = "items"
-            self._take_item(qname, rows)
-        elif kind == "round":
-            self._intake.check_queue(qname)
-        elif work[1] == qname:
-            self.scoring.begin(work[0], work[2])
-        else:
-            raise DataError(f"This feed reads the queue {qname!r}, and the driver is feeding {work[1]!r}.")
+        work = self._position.wait(qname)
+        if isinstance(work, Round):
+            self._position.check_queue(qname)
+        elif isinstance(work, tuple):
+            ticket, fed, rows = work
+            if fed != qname:
+                raise DataError(f"This feed reads the queue {qname!r}, and the driver is feeding {fed!r}.")
+            self.scoring.begin(ticket, rows)
+        self.done |= work == "end"
+        return work
+
+    @property
+    def is_scoring(self) -> bool:
+        return self._origin == "chunk"
 
     def batch_results(self, results: list[Any], qname: str) -> None:
-        if self._origin == "chunk":
+        if self.is_scoring:
             self.scoring.add(results)
         elif self._origin != "pass":
             super().batch_results(results, qname)
 
     def should_stop(self) -> bool:
         self.scoring.send_if_complete()
-        return self.done or self._link.terminated or self._link.gate.reached
+        return self.done or self._link.terminated or self._link.stop.reached
 
     def terminate(self, qname: str) -> None:
         self.done = True
         self._manager.set("state", "terminating")
         self.scoring.send_if_complete()
-        self._intake.terminate()
+        self._position.terminate()
 
     def _reads(self, qname: str) -> bool:
-        return self._intake.round is not None and self._intake.round.qname == qname
+        return self._position.round is not None and self._position.round.qname == qname
+
+    def _has_stripe(self, qname: str) -> bool:
+        return self._position.reader is self and self._at < len(self._stripe) and self._reads(qname)
 
     def _take(self, count: int, rows: list[Any]) -> None:
         more = self._stripe[self._at : self._at + count - len(rows)]
-        tally, share = self._intake.tally, self._intake.share
+        tally, share = self._position.tally, self._position.share
         tally.steps += not rows or not tally.rows
         tally.rows += len(more)
         if share:
             tally.waited = share.waited
-            tally.finished = share.totals is not None and tally.rows == share.totals[self._link.rank or 0]
+            tally.settled = tally.finished = bool(
+                share.totals and tally.rows == share.totals[self._position.rank]
+            )
         rows += more
         self._at, self._origin = self._at + len(more), "pass"
         self._link.progress += 1
 
-    def _advance(self, count: int, qname: str) -> bool:
+    def _advance(self, count: int, qname: str, train_mode: bool) -> bool:
         """Moves on by a stripe or a pass. False if the round has no more for this queue."""
-        intake = self._intake
-        if not (intake.round and self._reads(qname)):
+        position = self._position
+        if not (position.round and self._reads(qname)) or (position.batched_by and not train_mode):
             return False
-        if intake.reader is not self or self._stripes is None:
-            if intake.finished_passes + intake.resumed >= intake.round.epochs_wanted(as_rows=True):
+        if position.reader is not self or self._stripes is None:
+            if position.finished_passes + position.resumed >= position.round.epochs_wanted(as_rows=True):
                 return False
-            floor = LOOK * count if intake.finished_passes == 0 else 0
-            self._stripes = intake.open(Form(as_rows=True), count, floor, self).stripes()
+            floor = LOOK * count if position.finished_passes == 0 else 0
+            self._stripes = position.open(Form(as_rows=True), count, floor, self).stripes()
         self._stripe, self._at = [], 0
         try:
             self._stripe = next(self._stripes)
         except StopIteration:
-            intake.tally.finished = True
-            intake.leave()
+            position.tally.finished = True
+            position.leave(for_good=True)
         except Interrupted:
             self._stripes = None
         return True

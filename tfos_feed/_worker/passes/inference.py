@@ -3,6 +3,7 @@
 import threading
 from typing import Any
 
+from tfos_feed._wire import calls
 from tfos_feed._wire.frames import Payload
 from tfos_feed._worker.link import Link
 from tfos_feed.errors import DataError
@@ -21,8 +22,8 @@ class Scoring:
         self._scorer = threading.main_thread()
 
     @property
-    def has_rows(self) -> bool:
-        return self._handed < len(self._rows)
+    def rows_left(self) -> int:
+        return len(self._rows) - self._handed
 
     def begin(self, ticket: int, rows: Payload) -> None:
         with self._changed:
@@ -47,7 +48,7 @@ class Scoring:
     def send_if_complete(self) -> None:
         with self._changed:
             if self._ticket is not None and len(self._results) == len(self._rows):
-                self._link.node.call("results", self._ticket, Payload.of(self._results))
+                self._link.node.proxy(calls.Scoring).results(self._ticket, Payload.of(self._results))
                 self._ticket = None
 
     def finish(self, wait: bool) -> None:
@@ -60,8 +61,8 @@ class Scoring:
                 raise self._mismatch()
 
     def _mismatch(self) -> DataError:
-        gave_up = self.has_rows and len(self._results) <= self._handed
-        unread = f", and left {len(self._rows) - self._handed:,} more rows unread" if gave_up else ""
+        gave_up = self.rows_left and len(self._results) <= self._handed
+        unread = f", and left {self.rows_left:,} more rows unread" if gave_up else ""
         error = DataError(
             f"The worker gave {len(self._results):,} results for {self._handed:,} rows{unread}. batch_results "
             "needs one result for each row from next_batch, in the same order."

@@ -4,15 +4,16 @@ import contextlib
 import threading
 from typing import Any
 
-from tfos_feed._core.messages import Form, Round, Tally
-from tfos_feed._core.steps import HEAD
+from tfos_feed._core.epochs import HEAD, Extent, extent
+from tfos_feed._core.messages import Form, Round, SeatState, Tally
+from tfos_feed._wire import calls
 from tfos_feed._wire.transport import LinkError
 from tfos_feed._worker.link import Link
 from tfos_feed._worker.passes.share import Share
 from tfos_feed.errors import ClusterError, DataError
 
 
-class Intake:
+class Position:
     def __init__(self, link: Link) -> None:
         self.link = link
         self.lock = threading.RLock()
@@ -27,8 +28,14 @@ class Intake:
         self.saved = 0  # The epochs in the last checkpoint that this worker made.
         self.counted = False
         self.batched_by: object = None  # The feed that has read this round with `batches` or `dataset`.
+        self._parked: dict[Form, tuple[Share, Tally]] = {}
 
-    def wait(self, qname: str | None) -> tuple[str, Any]:
+    @property
+    def rank(self) -> int:
+        assert self.link.rank is not None
+        return self.link.rank
+
+    def wait(self, qname: str | None) -> calls.Work:
         """Waits for the driver's next word. A round that comes is entered."""
         link = self.link
         if not link.briefing.fed:
@@ -38,40 +45,47 @@ class Intake:
         if link.rank is None:
             raise ClusterError(f"Only training workers are fed, and this is {link.name}. Check ctx.job_name.")
         number = self.round.number if self.round else 0
-        work: tuple[str, Any] | None = link.node.call("next_work", number + 1, qname, not number)
+        work = link.driver.next_work(number + 1, qname, wait=not number)
         if work is None:
-            link.coordinator.call("waits_for_more", link.rank, number)
-            work = link.node.call("next_work", number + 1, qname, True)
-            link.coordinator.call("waits_for_more", link.rank, None)
+            link.passes.waits_for_more(link.rank, number)
+            work = link.driver.next_work(number + 1, qname, wait=True)
+            link.passes.waits_for_more(link.rank, None)
         assert work
-        if work[0] == "round":
+        if isinstance(work, Round):
             with self.lock:
                 if number:
                     self.leave(for_good=True)
-                    link.coordinator.call("quit_round", link.rank, number)
+                    link.passes.quit_round(link.rank, number)
                     self.resumed = 0
-                self.round, self.finished_passes, self.counted = work[1], 0, False
-                self.batched_by = None
+                self.round, self.finished_passes, self.counted = work, 0, False
+                self.batched_by, self._parked = None, {}
         return work
 
     def open(self, form: Form, batch_size: int, floor: int, reader: object) -> Share:
-        """Rewinds the open pass if that can be done, and otherwise leaves it for the next."""
-        link, call = self.link, self.link.coordinator.call
+        """Rewinds a pass of this form that has only been looked at, or else enters the next."""
         assert self.round
         with self.lock:
-            share, self.reader = self.share, reader
-            rewinds = share is not None and share.form == form and share.rewindable
-            if share and rewinds and self.tally.steps > 1:
-                link.warn(
+            if self.share and self.share.rewindable:
+                self._parked[self.share.form] = self.share, self.tally
+                self.share = None
+            self.leave()
+            share, tally = self._parked.pop(form, (None, Tally()))
+            if tally.steps > 1:
+                self.link.warn(
                     f"a pass was opened again after at most {HEAD} batches, so it starts over with the same rows, "
                     "and the report counts them once."
                 )
-            if not (share and rewinds and call("set_reading", link.rank, share.id, True, Tally(batch_size))):
-                self.leave()
-                share = Share(link, form, *call("open", link.rank, self.round.number, form, floor))
+            self._parked = {form: each for form, each in self._parked.items() if self._move(*each, "parked")}
+            if not (share and self._move(share, Tally(batch_size), "reading")):
+                share = Share(
+                    self.link, form, *self.link.passes.open(self.rank, self.round.number, form, floor)
+                )
             self.share, self.reader = share, reader
             self.note(Tally(batch_size))
             return share
+
+    def _move(self, share: Share, tally: Tally, state: SeatState) -> bool:
+        return self.link.passes.move(self.rank, share.id, state, tally)
 
     def note(self, tally: Tally) -> None:
         assert self.share
@@ -86,9 +100,7 @@ class Intake:
             if self.reader is reader and self.share:
                 self.reader = None
                 if self.share.rewindable:
-                    self.link.coordinator.call(
-                        "set_reading", self.link.rank, self.share.id, False, self.tally
-                    )
+                    self._move(self.share, self.tally, "idle")
                 else:
                     self.leave()
 
@@ -98,13 +110,11 @@ class Intake:
             self.share = self.reader = self.link.seat = None
             if share is None:
                 return
-            # A lone batch that was only looked at, on the way to another form, is no epoch.
-            tally.finished &= for_good or not share.rewindable
-            tally.waited = share.waited
-            self.link.coordinator.call("leave", self.link.rank, share.id, tally, for_good)
-            if share.form.purpose == "train" and not tally.look and (tally.finished or tally.steps > HEAD):
+            tally.settled, tally.waited = tally.settled or for_good, share.waited
+            self._move(share, tally, "left")
+            if share.form.purpose == "train" and extent(tally) in (Extent.PART, Extent.WHOLE):
                 self.epoch += 1
-                self.finished_passes += tally.finished
+                self.finished_passes += extent(tally) is Extent.WHOLE
                 self.cursor += sum(share.totals or ()) if self.round and not self.round.cache else 0
 
     def terminate(self) -> None:
@@ -113,13 +123,13 @@ class Intake:
             link.terminated = True
             self.leave(for_good=True)
             if link.rank is not None and link.briefing.fed:
-                link.coordinator.call("quit_round", link.rank, None)
-            link.node.call("terminate")
+                link.passes.quit_round(link.rank, None)
+            link.driver.terminate()
 
-    def fact(self, name: str) -> Any:
+    def fact(self, name: calls.Fact) -> Any:
         assert self.round
         with self.link.starving():
-            value = self.link.coordinator.call("fact", self.round.number, name)
+            value = self.link.passes.fact(self.round.number, name)
         self.link.tick()
         return value
 

@@ -13,7 +13,7 @@ from tensorflow.python.data.ops.map_op import _MapDataset
 from tensorflow.python.eager import context
 from tensorflow.python.ops import script_ops
 
-from tfos_feed._core.steps import HEAD
+from tfos_feed._core.epochs import HEAD
 from tfos_feed._host import libc
 from tfos_feed._worker import stacks
 from tfos_feed._worker.batches.options import Request

@@ -1,0 +1,132 @@
+"""The Spark jobs that feed passes: starts and ends them as the schedule says, and answers their feeders."""
+
+import functools
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from tfos_feed._core.failures import Failure
+from tfos_feed._core.log import log
+from tfos_feed._core.messages import Route
+from tfos_feed._core.passes import Pass, Schedule
+from tfos_feed._driver.coordinator.state import State
+from tfos_feed._driver.spark import context as spark
+from tfos_feed._driver.spark.jobs import GRACE_SECONDS, Job
+from tfos_feed._driver.spark.sources import FeedTask, Source
+from tfos_feed._wire import calls
+from tfos_feed._wire.rpc import Caller, caller
+
+_LOOK_SECONDS = 0.15  # A stage that has no task at two looks in a row is waiting for a slot.
+
+
+class Runs(calls.Dealing):
+    """Call the methods that are not for feeders with the lock held."""
+
+    def __init__(self, state: State, sc: Any, schedule: Schedule) -> None:
+        self._state, self._sc, self._schedule = state, sc, schedule
+        self._jobs: dict[int, Job] = {}  # By pass.
+        self._in_the_way: set[int] = (
+            set()
+        )  # Passes whose feeders wait for room while another job waits for them.
+        self._dealing: dict[Caller, tuple[int, int]] = {}
+
+    def held(self, each: Pass) -> set[str]:
+        """The places that were full on some node when its feeders came."""
+        run = each.run
+        return {place for n in self._state.workers if (place := n.status.holding.get(run.id if run else 0))}
+
+    def any_flowing(self) -> bool:
+        """Such a run will soon end, or be held."""
+        return not all(map(self.held, self._schedule.running.values()))
+
+    def stuck_in_the_way(self) -> set[int]:
+        """The passes that cannot give way, as a node has spilled all that it may."""
+        running = self._schedule.running.values()
+        return {each.id for each in running if each.id in self._in_the_way and "spilled" in self.held(each)}
+
+    def settle(self, now: float) -> None:
+        """Seals the passes whose jobs have succeeded, makes others give way, and cancels what is not wanted."""
+        for each in list(self._schedule.running.values()):
+            job = self._jobs[each.id]
+            if job.done.is_set():
+                if self._state.has_succeeded(job):
+                    self._schedule.seal(each, now)
+            elif each.id in self._in_the_way:
+                self._schedule.give_way(each, now)
+        for pass_id in set(self._jobs) - {each.id for each in self._schedule.running.values()}:
+            self._in_the_way.discard(pass_id)
+            # The feeders of a pass that only pauses wait in `finish`, so there is no point in a grace.
+            self._jobs.pop(pass_id).cancel(0 if pass_id in self._schedule.live else GRACE_SECONDS)
+
+    def start(
+        self, each: Pass, source: Source, route: Route, launch: Callable[[Callable[[Job], Any]], Job]
+    ) -> None:
+        assert each.run
+        state, schedule, run = self._state, self._schedule, each.run.id
+
+        def partitions_left(run: int, count: int) -> list[int]:
+            with state.changed:
+                return schedule.partitions_left(run, count)
+
+        def next_run() -> int | None:
+            with state.changed:
+                return schedule.next_micro_batch(each) if each.run else None
+
+        job = launch(lambda job: source.feed(FeedTask(route, each.form, run, job, partitions_left, next_run)))
+        self._jobs[each.id] = job
+        if self._sc:
+            threading.Thread(target=self._watch, args=(each, job), name="tfos_feed run", daemon=True).start()
+
+    def _watch(self, each: Pass, job: Job) -> None:
+        starved: set[int] = set()
+        while not job.done.wait(_LOOK_SECONDS):
+            before, starved = starved, spark.starved_stages(self._sc) if self.held(each) else set()
+            with self._state.changed:
+                if self._jobs.get(each.id) is job:
+                    (self._in_the_way.add if before & starved else self._in_the_way.discard)(each.id)
+
+    # For feeders.
+
+    def begin(self, run: int, partition: int) -> bool:
+        with self._state.changed:
+            self._dealing[caller()] = run, partition
+            caller().on_close.callback(functools.partial(self._end, finished=False))
+            return self._schedule.begin(run, partition)
+
+    def tail(self, run: int, partition: int, rows: int) -> int | None:
+        with self._state.changed:
+            return self._schedule.tail(run, partition, rows)
+
+    def finish(self, run: int) -> None:
+        state = self._state
+        with state.changed:
+            each = self._schedule.running.get(run)
+            self._end(finished=True)
+            if each and (job := self._jobs.get(each.id)):
+                caller().wait(
+                    state.changed,
+                    lambda: (
+                        job.done.is_set()
+                        or state.ending
+                        or (run in self._schedule.running and not each.keeps_slots)
+                    ),
+                )
+
+    def _end(self, finished: bool) -> None:
+        with self._state.changed:
+            if dealt := self._dealing.pop(caller(), None):
+                self._schedule.end(*dealt, finished)
+
+    def inexact(self, run: int) -> None:
+        with self._state.changed:
+            if (each := self._schedule.running.get(run)) and each.exact:
+                each.exact = False
+                log.warning(
+                    "A partition that Spark ran again came back with other rows, or in another order. Steps stay "
+                    "aligned, but this pass is not exact. Persist, checkpoint or sort the input to prevent it."
+                )
+
+    def feeder_failed(self, run: int, failure: Failure) -> None:
+        with self._state.changed:
+            if run in self._schedule.running:
+                self._state.fail(failure)

@@ -1,0 +1,224 @@
+"""Every call that one process makes on another. What the coordinator tells the nodes is in `_core/orders.py`."""
+
+import pickle
+from typing import Any, Literal, Protocol
+
+from tfos_feed._core.checkpoint import Manifest
+from tfos_feed._core.failures import Failure
+from tfos_feed._core.inbox import Item, Stripe
+from tfos_feed._core.messages import (
+    Address,
+    Briefing,
+    Form,
+    NodeStatus,
+    Offer,
+    Role,
+    Round,
+    SeatState,
+    Tally,
+    Totals,
+    WorkerStatus,
+)
+from tfos_feed._core.orders import Order
+from tfos_feed._wire.frames import Payload
+from tfos_feed._wire.rpc import Remote
+from tfos_feed._wire.transport import Descriptor
+
+Slot = tuple[int, int]  # Where it starts and ends in a node's shared memory.
+Fact = Literal["count", "columns"]
+Request = tuple[int, str, Payload]  # Rows to score: a ticket, the queue's name, and the rows.
+Work = Round | Request | Literal["items", "end"]
+
+# On a node.
+
+
+class FeedQueue(Remote, Protocol):
+    """The joinable queue between the feeders and the worker. A feeder's calls raise what the error queue holds."""
+
+    def put(self, run: int, stripe: Stripe) -> bool:
+        """Never waits. False once a retry has differed from the attempt before it."""
+
+    def join(self, run: int, last_stripe_bytes: int) -> tuple[bool, Slot | None]:
+        """Waits until the worker has made room. Whether the run wants more, and a slot for the next stripe."""
+
+    def get(self, pass_id: int) -> tuple[list[Item], Totals | None] | None:
+        """Stripes, and the totals once the pass is sealed; None if the worker is no longer in the pass."""
+
+    def task_done(self, pass_id: int) -> None:
+        """The stripes from `get` have been read, so their memory and files are free."""
+
+    def kept(self, pass_id: int) -> list[Item] | None:
+        """All stripes of a sealed pass of cached or validation rows; None once its round is over."""
+
+
+class Driver(Remote, Protocol):
+    """What the worker hears of the driver's calls, through its node."""
+
+    def next_work(self, round_number: int, qname: str | None, wait: bool) -> Work | None:
+        """That round, or the end. With a `qname`, also user code's items in that queue, and rows to score."""
+
+    def is_fed(self, qname: str) -> bool: ...
+
+    def wait_for_item_or_rows(self, qname: str, seconds: float) -> None: ...
+
+    def terminate(self) -> None: ...
+
+    def wait_for_release(self) -> None: ...
+
+
+class Scoring(Remote, Protocol):
+    def score(self, qname: str, rows: Payload) -> Payload | None:
+        """The results, or None if this worker takes no more chunks and another has to."""
+
+    def results(self, ticket: int, results: Payload) -> None:
+        """Results for a feeder that has gone are discarded."""
+
+
+class Memory(Remote, Protocol):
+    def descriptor(self) -> Descriptor: ...
+
+
+class NamedQueue(Remote, Protocol):
+    """One of the queues that user code sees. An item for the error queue comes with what it means."""
+
+    def put_item(self, item: Payload, meaning: Failure | None) -> None: ...
+
+    def get_item(self, seconds: float) -> Payload: ...
+
+    def task_done(self) -> None: ...
+
+    def join(self) -> None: ...
+
+    def qsize(self) -> int: ...
+
+
+class Names(Remote, Protocol):
+    def has_queue(self, name: str) -> bool: ...
+
+    def value(self, key: Any) -> Payload: ...
+
+    def set_value(self, key: Any, value: Payload) -> None: ...
+
+
+# On the coordinator.
+
+
+class Members(Remote, Protocol):
+    """A role lasts as long as the connection that got it, and a node as long as the one that registered it."""
+
+    def offer(self, offer: Offer, role: Role | None) -> Role | None: ...
+
+    def register(
+        self, role: Role, address: tuple[str, int], local: Address, tf_port: int, tb_port: int, pid: int
+    ) -> None: ...
+
+    def beat(self, name: str, status: NodeStatus) -> list[Order]: ...
+
+    def output(self, name: str, lines: list[tuple[bool, str]]) -> None: ...
+
+    def probed(self, name: str) -> None: ...
+
+    def stack(self, name: str, dump: str) -> None: ...
+
+    def hello(self, name: str, pid: int) -> Briefing: ...
+
+    def loaded(self, name: str) -> None: ...
+
+    def returned(self, name: str, result: bytes | None) -> None: ...
+
+    def failed(self, failure: Failure) -> None: ...
+
+
+class Progress(Remote, Protocol):
+    def status(self, name: str, status: WorkerStatus) -> bool:
+        """Whether the driver has asked training to stop."""
+
+    def checkpoint_to_restore(self) -> tuple[str, str, Manifest | None]:
+        """With the folder, and the fingerprint of the arguments."""
+
+    def checkpoint_saved(self, epoch: int) -> None: ...
+
+
+class Passes(Remote, Protocol):
+    """For workers. A `number` is a round's."""
+
+    def open(self, rank: int, number: int, form: Form, floor: int) -> tuple[int, Totals | None, int | None]:
+        """The pass's id; and if its rows have been kept, their totals and the pass that they were kept from."""
+
+    def move(self, rank: int, pass_id: int, state: SeatState, tally: Tally) -> bool:
+        """False if the pass was closed while the worker was not reading it."""
+
+    def waits_for_more(self, rank: int, after: int | None) -> None: ...
+
+    def quit_round(self, rank: int, number: int | None) -> None:
+        """None is every round."""
+
+    def validation(self, number: int, form: Form) -> tuple[int, Totals]:
+        """Waits until the nodes keep those rows."""
+
+    def fact(self, number: int, name: Fact) -> Any:
+        """Of a round's rows, found out once."""
+
+    def counted(self, number: int) -> int | None:
+        """The count, if any worker has asked for it. All workers get the same answer."""
+
+
+class Dealing(Remote, Protocol):
+    """For feeders. One whose connection closes between `begin` and `finish` is lost."""
+
+    def begin(self, run: int, partition: int) -> bool:
+        """Whether the run wants rows."""
+
+    def tail(self, run: int, partition: int, rows: int) -> int | None:
+        """The cursor for the partition's last rows, or None if the run is over."""
+
+    def inexact(self, run: int) -> None: ...
+
+    def finish(self, run: int) -> None:
+        """Every node has every row. This may wait, so that Spark starts no other partition in the task's slot."""
+
+    def feeder_failed(self, run: int, failure: Failure) -> None: ...
+
+
+class Leases(Remote, Protocol):
+    def lease(self, feed_timeout: float) -> int:
+        """The rank of a free worker."""
+
+    def end_lease(self) -> None: ...
+
+    def raise_cause(self) -> None:
+        """For a feeder that has lost a node, so that its task fails with the reason."""
+
+
+class Reports(Remote, Protocol):
+    def report(self, name: str, values: Payload) -> bool:
+        """Whether the driver has asked to stop."""
+
+    def fitting(self, rank: int, inside: bool) -> None: ...
+
+    def epoch_reported(self, rank: int, count: int) -> bool:
+        """Waits for the others' reports of this epoch, and says whether all of them can and should stop."""
+
+
+class Gathers(Remote, Protocol):
+    def gather(self, key: Any, rank: int, value: Payload) -> dict[int, Payload]:
+        """Every worker's value by rank, but for the workers that have returned."""
+
+
+class Files(Remote, Protocol):
+    """A transfer is tied to its connection, so that a killed worker's is undone."""
+
+    def upload(self, uri: str) -> None: ...
+
+    def upload_add(self, relative: str, is_folder: bool) -> None: ...
+
+    def upload_write(self, data: pickle.PickleBuffer) -> None: ...
+
+    def upload_end(self, commit: bool) -> None: ...
+
+    def listing(self, uri: str) -> list[tuple[str, str, bool]]:
+        """Each entry's relative path and name, and whether it is a folder."""
+
+    def download(self, uri: str, relative: str) -> None: ...
+
+    def download_piece(self) -> pickle.PickleBuffer: ...
