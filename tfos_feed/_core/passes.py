@@ -294,7 +294,8 @@ class Schedule:
             # A worker that is behind may look at a later pass first. Waiting for it is free once Spark is done.
             latest = self._last_used if each.totals else self._last_opened
             awaited = any(r not in each.seats and latest[r] < each.id for r in range(self.workers))
-            if not (each.used and (awaited or each.has("parked"))):
+            may_be_an_epoch = any(extent(seat.tally) is Extent.WHOLE for seat in each.seats.values())
+            if not (each.used and (awaited or (may_be_an_epoch and each.has("parked")))):
                 self._close(each, now)
 
     def _close(self, closed: Pass, now: float) -> None:

@@ -22,7 +22,7 @@ import psutil
 from tfos_feed._host import libc
 from tfos_feed._node.launch import Setup
 from tfos_feed._node.supervisor import Supervisor
-from tfos_feed._wire.rpc import Manager
+from tfos_feed._wire.transport import Channel
 
 _TERM_SECONDS = 0.5
 
@@ -33,8 +33,7 @@ def main() -> None:
         os._exit(0)
     os.setsid()
     libc.adopt_orphans()
-    control = Manager(setup.settings.coordinator, setup.settings.key, setup.settings.patience)
-    control.connect()
+    control = Channel.connect(setup.settings.coordinator, setup.settings.key, setup.settings.patience)
     folder = tempfile.mkdtemp(prefix="tfos_feed-", dir=setup.scratch)
     try:
         pulse, pulse_writer = os.pipe()
@@ -52,7 +51,7 @@ def main() -> None:
     os.killpg(0, signal.SIGKILL)
 
 
-def _supervise(setup: Setup, control: Manager, folder: str, pulse: int) -> None:
+def _supervise(setup: Setup, control: Channel, folder: str, pulse: int) -> None:
     keeper = os.getppid()
     libc.reuse_freed_memory(one_arena=True)
     try:

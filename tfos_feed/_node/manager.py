@@ -174,7 +174,8 @@ class Node(calls.Driver, WorkOrders):
 
     def is_fed(self, qname: str) -> bool:
         with self._changed:
-            return qname == self._scoring.qname or any(each.qname == qname for each in self._rounds.values())
+            fed = {self._scoring.qname, *(each.qname for each in self._rounds.values())}
+            return qname in fed or (qname == "input" and self._no_more_work)
 
     def wait_for_item_or_rows(self, qname: str, seconds: float) -> None:
         with self._changed:

@@ -28,16 +28,15 @@ _LAST_OUTPUT_SECONDS = 5.0
 
 
 class Supervisor(ProcessOrders):
-    def __init__(self, setup: Setup, control: Manager, folder: str, pulse: int) -> None:
-        """`control` is for this thread alone, so that it keeps to the one connection."""
-        self._setup, self._control, self._folder, self._pulse = (
-            setup,
-            control.proxy(calls.Members),
-            folder,
-            pulse,
-        )
+    def __init__(self, setup: Setup, control: transport.Channel, folder: str, pulse: int) -> None:
+        self._setup, self._folder, self._pulse = setup, folder, pulse
         self._settings = settings = setup.settings
         self._name = setup.role.name
+        keepers = Manager(settings.coordinator, settings.key, settings.patience)
+        keepers.connect(control)
+        self._control = keepers.proxy(
+            calls.Members
+        )  # For the main thread alone, so that it keeps to that channel.
         self._events = Manager(settings.coordinator, settings.key, settings.patience).proxy(calls.Members)
         self._executor = psutil.Process(setup.executor_pid) if setup.executor_pid else None
         memory = SharedMemory(settings.stripe_bytes, settings.queue_bytes)

@@ -57,7 +57,8 @@ class Driver(Remote, Protocol):
     def next_work(self, round_number: int, qname: str | None, wait: bool) -> Work | None:
         """That round, or the end. With a `qname`, also user code's items in that queue, and rows to score."""
 
-    def is_fed(self, qname: str) -> bool: ...
+    def is_fed(self, qname: str) -> bool:
+        """Whether the driver has had rows for it. The queue "input" gets its end in any case."""
 
     def wait_for_item_or_rows(self, qname: str, seconds: float) -> None: ...
 

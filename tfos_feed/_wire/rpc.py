@@ -7,6 +7,7 @@ nothing counts references. Each connection has a thread, so a call may wait as l
 import contextlib
 import functools
 import math
+import multiprocessing
 import os
 import select
 import socket
@@ -134,7 +135,8 @@ class Manager(managers.BaseManager):
 
     def __init__(self, address: Address, key: bytes, patience: float | None = None) -> None:
         """`patience` is the longest silence to bear, or None where another process does the watching."""
-        super().__init__(address, key, _SERIALIZER)
+        # It starts no process, but asking for the default context would fix the program's start method.
+        super().__init__(address, key, _SERIALIZER, multiprocessing.get_context("spawn"))
         self._state.value = managers.State.STARTED  # type: ignore[attr-defined]
         self._way = address, key, patience
         self._idle: list[Channel] = []

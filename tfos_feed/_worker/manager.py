@@ -1,5 +1,8 @@
 """`ctx.mgr`: the node's Manager, whose queues also give the rows that Spark feeds to them."""
 
+import contextlib
+import copy
+import math
 import os
 import queue
 import threading
@@ -53,32 +56,32 @@ class _FedQueue(queues.Queue):
     def get(self, block: bool = True, timeout: float | None = None) -> Any:
         if os.getpid() != self._mgr._home:
             return super().get(block, timeout)
-        deadline = time.monotonic() + queues.seconds_to_wait(block, timeout)
+        seconds = queues.seconds_to_wait(block, timeout)
+        deadline = time.monotonic() + seconds
         while True:
             with self._lock:
                 if self._is_read and self._rows.at_hand(self._name) and (rows := self._next_row()):
                     return rows[0]
-                if super().qsize():
-                    return super().get(False)
-                self._is_read = self._is_read or self._name == "input" or self._driver.is_fed(self._name)
-                left = max(deadline - time.monotonic(), 0)
+                with contextlib.suppress(queue.Empty):
+                    return super().get(block=False)
+                # A program that reads batches may poll for items of its own, and wants no rows then.
+                if not self._is_read and (seconds or not self._mgr._position.batched_by):
+                    self._is_read = self._driver.is_fed(self._name)
                 if (
                     self._is_read
                     and self._rows.should_stop()
-                    and not (self._has_ended and left < threading.TIMEOUT_MAX)
+                    and (not self._has_ended or seconds == math.inf)
                 ):
                     self._has_ended, self._undone = True, self._undone + 1
                     return None
                 fetching = self._fetch() if self._is_read and not self._has_ended else None
-            if fetching is None:
-                self._driver.wait_for_item_or_rows(self._name, left)
-                if self._has_ended:
-                    return super().get(timeout=left)
-            elif futures.wait([fetching], min(left, threading.TIMEOUT_MAX)).done:
+            left = max(deadline - time.monotonic(), 0)
+            if fetching and futures.wait([fetching], min(left, threading.TIMEOUT_MAX)).done:
                 fetching.result()
-                continue
-            if not left:
-                raise queue.Empty
+            elif not left or (self._has_ended and seconds < math.inf):
+                return super().get(timeout=left)
+            elif not fetching:
+                self._driver.wait_for_item_or_rows(self._name, left)
 
     def put(self, item: Any, block: bool = True, timeout: float | None = None) -> None:
         if (
@@ -86,7 +89,7 @@ class _FedQueue(queues.Queue):
             and self._rows.is_scoring
             and any(q._is_read for q in self._mgr._queues.values())
         ):
-            self._rows.batch_results([item], self._name)
+            self._rows.batch_results([copy.deepcopy(item)], self._name)
         else:
             super().put(item)
 

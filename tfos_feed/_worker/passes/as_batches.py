@@ -65,9 +65,14 @@ def training(
 
 def validation(position: Position, request: Request, shaper: Shaper) -> Iterator[Block]:
     share = validation_share(position, request)
-    for block, _ in _batches(position, share, request, shaper, lambda: True):
-        position.link.tick()
-        yield block
+    try:
+        for block, _ in _batches(position, share, request, shaper, lambda: True):
+            position.link.tick()
+            yield block
+    except Interrupted:
+        raise SupersededError(
+            "These validation rows are gone, as the workers have entered a later train call."
+        ) from None
 
 
 def validation_share(position: Position, request: Request) -> Share:

@@ -12,7 +12,6 @@ from tfos_feed._core.messages import Form, Totals
 from tfos_feed._wire import spool
 from tfos_feed._wire.shared_memory import Placed
 from tfos_feed._worker.link import Link
-from tfos_feed.errors import ClusterError
 
 
 class Interrupted(Exception):
@@ -22,7 +21,10 @@ class Interrupted(Exception):
 def _open(link: Link, item: Item) -> Any:
     payload, skip = item.payload, item.skip
     if isinstance(payload, str):
-        [payload] = spool.read(payload)
+        try:
+            [payload] = spool.read(payload)
+        except FileNotFoundError:
+            raise Interrupted from None
     stripe = payload.open(link.shared_memory) if isinstance(payload, Placed) else payload.open()
     if not skip:
         return stripe
@@ -49,7 +51,7 @@ class Share:
         if self.kept_as:
             items = self._link.feed.kept(self.kept_as)
             if items is None:
-                raise ClusterError("These rows are gone, as all workers have moved on to a later train call.")
+                raise Interrupted
             for item in items:
                 self._link.tick()
                 yield _open(self._link, item)
