@@ -15,7 +15,7 @@ import faults
 import leaks
 import programs
 
-__all__ = ["faults", "programs", "spark_and_leak_check"]
+__all__ = ["faults", "leaks", "programs", "spark_and_leak_check"]
 
 
 @contextlib.contextmanager

@@ -427,13 +427,18 @@ def test_a_fit_whose_layers_differ_between_workers_stops_before_the_first_step(s
         cluster.train(rows)
 
 
-def test_adapt_finds_quantiles_in_more_values_than_it_keeps(no_leaks):
-    import keras
+def test_adapt_finds_quantiles_in_more_values_than_it_keeps(sc):
+    def main(args, ctx):
+        import keras
 
-    layer, values = keras.layers.Discretization(num_bins=4), np.random.default_rng(0).random((500, 1000))
-    rows = [{"x": row} for row in values]
-    testing.run_in_process(lambda args, ctx: ctx.get_data_feed().adapt({"x": layer}), None, rows)
-    np.testing.assert_allclose(layer.bin_boundaries, [0.25, 0.5, 0.75], atol=0.01)
+        ctx.get_data_feed().adapt({"x": (layer := keras.layers.Discretization(num_bins=4))})
+        return layer.bin_boundaries
+
+    # Skewed, sorted, and other for each worker, so that no part of the values stands for them all.
+    values = np.sort(np.random.default_rng(0).exponential(size=1_500_000)).reshape(-1, 100)
+    values[1::2] *= 3
+    report = TFCluster.run(sc, main, None, 2).train(sc.parallelize([{"x": row} for row in values], 1))
+    np.testing.assert_allclose(report.results, [np.quantile(values, [0.25, 0.5, 0.75])] * 2, rtol=0.03)
 
 
 def test_the_driver_gets_reports_and_stops_all_workers_at_one_step(sc):

@@ -1,9 +1,11 @@
 """Promises 4, 5, 6 and 9."""
 
+import base64
 import io
 import logging
 import sys
 import time
+from pathlib import Path
 
 import faults
 import pytest
@@ -67,16 +69,23 @@ def test_a_terminal_gets_a_bar(monkeypatch):
     assert all(text in terminal.getvalue() for text in ("epoch 2:  50%", "rows/s", "[worker:0] a line"))
 
 
-def test_only_the_clusters_own_processes_know_the_key(sc, caplog):
-    import psutil
+def test_only_the_clusters_own_processes_know_the_key(sc, caplog, capfd):
+    def main(args, ctx):
+        feed = ctx.get_data_feed()
+        while feed.next_round():
+            list(feed.batches(4))
 
     caplog.set_level(logging.DEBUG, "tfos_feed")
-    cluster = TFCluster.run(
-        sc, lambda args, ctx: ctx.get_data_feed().next_round(), None, 1, env={"TOKEN": "s3cret"}
-    )
-    key, node = cluster._attempts.coordinator.key, cluster.cluster_info[0]
-    processes = [psutil.Process(node[name]) for name in ("pid", "supervisor_pid")]
-    visible = repr([node, *(p.cmdline() for p in processes)]) + caplog.text
-    assert not any(secret in visible for secret in (key.hex(), repr(key), "s3cret"))
-    assert key.hex() not in repr([p.environ() for p in processes])
-    cluster.shutdown()
+    with TFCluster.run(sc, main, None, 1, env={"TOKEN": "s3cret"}) as cluster:
+        report = cluster.train(sc.range(9))
+        key, node = cluster._attempts.coordinator.key, cluster.cluster_info[0]
+        shown = {
+            part: b"".join(
+                Path(f"/proc/{node[name]}/{part}").read_bytes() for name in ("pid", "supervisor_pid")
+            )
+            for part in ("cmdline", "environ")
+        }
+    assert "Pass 1 is sealed" in caplog.text and b"s3cret" in shown["environ"]
+    visible = "".join([str(node), str(report), caplog.text, *capfd.readouterr()]).encode() + shown["cmdline"]
+    forms = key, key.hex().encode(), repr(key)[2:-1].encode(), base64.b64encode(key)
+    assert not any(form in visible + shown["environ"] for form in forms) and b"s3cret" not in visible

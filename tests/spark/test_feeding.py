@@ -104,8 +104,22 @@ def test_a_retry_that_is_shorter_than_what_was_dealt_is_a_data_error(sc, tmp_pat
         TFCluster.run(sc, read_ids, {"batch_size": 100}, 2, queue_bytes=4096).train(rdd, 1)
 
 
+@pytest.fixture
+def spark_log(sc, tmp_path):
+    """What the JVM logs during the test. Its stderr is older than any capture."""
+    log4j, file = sc._jvm.org.apache.logging.log4j, tmp_path / "spark.log"
+    appender = log4j.core.appender.WriterAppender.createAppender(
+        None, None, writer := sc._jvm.java.io.FileWriter(str(file)), "test", False, True
+    )
+    appender.start()
+    log4j.LogManager.getRootLogger().addAppender(appender)
+    yield file
+    log4j.LogManager.getRootLogger().removeAppender(appender)
+    writer.close()
+
+
 @pytest.mark.parametrize("how", ["terminate", "return", "terminate in a thread"])
-def test_the_workers_decide_when_training_ends(sc, tmp_path, how, capfd):
+def test_the_workers_decide_when_training_ends(sc, tmp_path, how, spark_log):
     def main(args, ctx):
         feed, steps = ctx.get_data_feed(), 0
         if how == "terminate in a thread":
@@ -129,7 +143,7 @@ def test_the_workers_decide_when_training_ends(sc, tmp_path, how, capfd):
     assert report.results == [20, 20]
     assert [(e.steps, e.rows, e.complete) for e in report.epochs] == [(20, 320, False)]
     assert len((tmp_path / "scans").read_text()) < 100
-    assert "\tat org.apache.spark" not in capfd.readouterr().err
+    assert "\tat org.apache.spark" not in spark_log.read_text()
 
 
 def test_a_worker_that_wants_more_steps_than_there_is_data_sees_the_end(sc):
@@ -270,7 +284,7 @@ def test_a_row_larger_than_the_queue_passes_and_a_huge_one_is_refused(sc):
         TFCluster.run(sc, main, None, 1).train(sc.parallelize([257 << 20], 1).map(bytes))
 
 
-def test_memory_is_bounded_by_the_queue_not_by_the_partition(sc):
+def test_memory_is_bounded_by_the_queue_not_by_the_partition(sc, tmp_path):
     def main(args, ctx):
         feed, peak = ctx.get_data_feed(), 0
         for step, _ in enumerate(feed.batches(8)):
@@ -279,13 +293,23 @@ def test_memory_is_bounded_by_the_queue_not_by_the_partition(sc):
             peak = max(peak, psutil.Process().memory_info().rss, psutil.Process().parent().memory_info().rss)
         return peak
 
-    rdd = sc.range(5000, numSlices=1).map(lambda n: np.full(200_000, n % 256, np.uint8))
-    report = TFCluster.run(sc, main, None, 2, queue_bytes=8 << 20).train(rdd, 1)
+    def rows(numbers):
+        """Runs in the feeder, whose memory at the start is that of whatever tasks it has had before."""
+        start = peak = psutil.Process().memory_info().rss
+        for n in numbers:
+            peak = max(peak, psutil.Process().memory_info().rss)
+            yield np.full(200_000, n % 256, np.uint8)
+        (tmp_path / "feeder").write_text(str(peak - start))
+
+    report = TFCluster.run(sc, main, None, 2, queue_bytes=8 << 20).train(
+        sc.range(5000, numSlices=1).mapPartitions(rows), 1
+    )
     assert report.epochs[0].rows == 5000
     assert max(report.results) < 160 << 20  # Each has had 500 MB.
+    assert int((tmp_path / "feeder").read_text()) < 100 << 20
 
 
-def test_the_spark_context_is_the_users(sc):
+def test_the_spark_context_is_the_users(sc, monkeypatch):
     def slow(rows):
         time.sleep(3)
         return rows
@@ -293,14 +317,16 @@ def test_the_spark_context_is_the_users(sc):
     def stop_early(args, ctx):
         return len(next(ctx.get_data_feed().batches(4)))
 
-    settings, handlers = sc.getConf().getAll(), list(logging.root.handlers)
+    # With pytest's handlers there, `logging.basicConfig` would do nothing.
+    monkeypatch.setattr(logging.root, "handlers", [])
+    settings, level = sc.getConf().getAll(), logging.root.level
     sc.setJobDescription("mine")
     with ThreadPoolExecutor(1) as thread:
         users_job = thread.submit(sc.parallelize(range(4), 1).mapPartitions(slow).sum)
         assert TFCluster.run(sc, stop_early, None, 2).train(sc.range(10**12), 5).results == [4, 4]
         assert users_job.result() == 6
     assert sc.getLocalProperty("spark.job.description") == "mine" and not sc.getJobTags()
-    assert (sc.getConf().getAll(), logging.root.handlers) == (settings, handlers)
+    assert (sc.getConf().getAll(), logging.root.handlers, logging.root.level) == (settings, [], level)
     sc.setJobDescription(None)
     store = sc._jsc.sc().statusStore().jobsList(None)
     descriptions = {store.apply(n).description().toString() for n in range(min(store.size(), 5))}

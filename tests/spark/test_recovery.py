@@ -145,10 +145,16 @@ def test_a_fault_that_never_passes_stops_at_max_restarts(sc, caplog):
 def test_a_cluster_that_has_scored_is_not_restarted_whatever_retry_on_says(sc):
     restarts = []
     policy = {"max_restarts": 1, "retry_on": lambda error: True, "before_restart": restarts.append}
-    cluster = TFCluster.run(sc, read_ids, {"batch_size": 4}, 1, **policy)
-    cluster.inference(sc.parallelize([1]))
-    with pytest.raises(Exception, match="ZeroDivisionError"):
-        cluster.train(sc.parallelize([0], 1).map(lambda n: 1 / n))
+
+    def main(args, ctx):
+        feed = ctx.get_data_feed(train_mode=False)
+        while rows := feed.next_batch(4):
+            feed.batch_results([1 / row for row in rows])
+
+    cluster = TFCluster.run(sc, main, None, 1, **policy)
+    assert cluster.inference(sc.parallelize([2], 1)).collect() == [0.5]
+    with pytest.raises(WorkerError, match="ZeroDivisionError"):
+        cluster.train(sc.parallelize([0], 1))
     assert restarts == []
 
 

@@ -52,7 +52,9 @@ def test_tfrecords_load(sc, release, name):
 
 def test_every_public_name_keeps_its_parameters(sc, release):
     report = TFCluster.run(sc, read_ids, {"batch_size": 1}, 1).train(sc.range(1))
-    now = testing.run_in_process(lambda _, ctx: released_programs.surface(ctx, report), None, [0])
+    now = testing.run_in_process(
+        lambda _, ctx: released_programs.surface(ctx, report, defined_in=""), None, [0]
+    )
     for name, before in json.loads((release / "names.json").read_text()).items():
         assert name in now
         kept, added = (now[name] or [])[: len(before or [])], (now[name] or [])[len(before or []) :]

@@ -6,12 +6,14 @@ A row calls `strike(folder)` at the moment of the fault, so that benchmarks/faul
 import atexit
 import contextlib
 import ctypes
+import io
 import os
 import pickle
 import signal
 import socket
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -32,6 +34,7 @@ from tfos_feed import (
     WorkerDiedError,
     WorkerError,
 )
+from tfos_feed._worker.context import Context
 
 TABLE = {}
 
@@ -114,6 +117,16 @@ def hang_with_the_gil():
         ctypes.PyDLL(None).sleep(600)
 
 
+def complain():
+    Context._current.mgr.get_queue("error").put("the vocabulary is stale")
+    hang_in_python()
+
+
+def hang_in_output_dir():
+    with Context._current.output_dir(tempfile.gettempdir()):
+        hang_in_python()
+
+
 def misbehave(args, ctx):
     """Rank 1 does `action` at a step: -1 is before it reads, and None after its last batch."""
     folder, action, at = args
@@ -148,6 +161,7 @@ def worker_row(name, action, at, kind, *texts, small=False, feed_timeout=600, he
             )
         if kind is FeedTimeoutError:
             first = next(line for line in str(caught.value).splitlines() if "<- stopped first" in line)
+            assert "has taken a row for 3 s" in str(caught.value) and since_strike(folder) < 10 * feed_timeout
             assert "worker:1" in first and "worker:0" in str(caught.value)
         cluster.shutdown()
 
@@ -157,6 +171,7 @@ worker_row("raises in mid-epoch", raise_error, 30, WorkerError, "KeyError", "the
 worker_row("raises after the last batch", raise_error, None, WorkerError, "the original text")
 worker_row("calls sys.exit(3)", lambda: sys.exit(3), 30, WorkerError, "SystemExit: 3")
 worker_row("raises what cannot be pickled", raise_stubborn, 30, WorkerError, "Stubborn: the original text")
+worker_row("puts on the error queue", complain, 30, WorkerError, "the vocabulary is stale")
 worker_row("is killed", kill_self, 30, WorkerDiedError, "SIGKILL", "memory")
 worker_row("segfaults", segfault, 30, WorkerDiedError, "SIGSEGV", "in segfault")
 worker_row("calls os._exit(0)", lambda: os._exit(0), 30, WorkerDiedError, "exited with code 0")
@@ -167,6 +182,7 @@ for _name, _action, _at, _small in [
     ("hangs in Python", hang_in_python, 30, False),
     ("hangs holding the GIL", hang_with_the_gil, 30, False),
     ("hangs with all rows queued", hang_in_python, 30, True),
+    ("hangs inside ctx.output_dir", hang_in_output_dir, 30, False),
 ]:
     worker_row(
         f"{_name} (limit 3 s)",
@@ -474,6 +490,62 @@ def stopped(sc, folder):
     sc.stop()
     leaks.wait_until(lambda: not leaks.processes(), 30, "the nodes to end")
     Path(folder, "seconds").write_text(str(since_strike(folder)))
+
+
+def pause(pid, seconds):
+    """Stops a process, as Ctrl-Z or a debugger does."""
+    subprocess.run(["sh", "-c", f"kill -STOP {pid}; sleep {seconds}; kill -CONT {pid}"], check=True)
+
+
+def read_with_a_break(folder, ctx):
+    """Every row; in their midst it prints, and goes on when the driver has made a file."""
+    batches = []
+    for step, batch in enumerate(ctx.get_data_feed().batches(8)):
+        batches.append(batch.tolist())
+        if step == 30:
+            print("a line for the driver")
+            Path(folder, "training").touch()
+        while step == 30 and not Path(folder, "go on").exists():
+            ctx._link.tick()  # As slow steps would.
+            time.sleep(0.05)
+    return [batches]
+
+
+@driver_row("the driver pauses for longer than feed_timeout, and then for too long (limit 6 s)")
+def paused(sc, folder):
+    os.environ["TFOS_HEARTBEAT_TIMEOUT"] = "6"
+    while_training(folder, lambda: (pause(os.getpid(), 3), Path(folder, "go on").touch()))
+    report = TFCluster.run(sc, read_with_a_break, folder, 2).train(sc.range(999), 1, feed_timeout=2)
+    assert_exact(report, 999, 8, 1)
+    Path(folder, "training").unlink()
+    while_training(folder, lambda: (pause(os.getpid(), 8), strike(folder)))
+    with expect(folder, ClusterError, "The driver was paused", "TFOS_HEARTBEAT_TIMEOUT") as caught:
+        TFCluster.run(sc, read_for_ever, folder, 2).train(endless(sc))
+    assert "worker:" not in str(caught.value) and caught.value.retryable
+
+
+class BlockedConsole(io.StringIO):
+    """As a pipe that nobody reads for a while."""
+
+    def __init__(self, seconds, then):
+        super().__init__()
+        self._seconds, self._then = seconds, then
+
+    def write(self, text):
+        time.sleep(self._seconds)
+        self._seconds = 0
+        self._then()
+        return super().write(text)
+
+
+@row("the driver's output is blocked for longer than a heartbeat may take")
+def _(sc, folder):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TFOS_HEARTBEAT_TIMEOUT", "3")
+        patch.setattr(sys, "stdout", console := BlockedConsole(5, Path(folder, "go on").touch))
+        report = TFCluster.run(sc, read_with_a_break, folder, 1).train(sc.range(999), 1)
+    assert_exact(report, 999, 8, 1)
+    assert "a line for the driver" in console.getvalue()
 
 
 def train_for_ever(sc, folder):

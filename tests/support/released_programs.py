@@ -58,7 +58,7 @@ def public_names():
     return found
 
 
-def surface(ctx, report):
+def surface(ctx, report, defined_in="tfos_feed"):
     """Each public name with its parameters, also of the objects that a program is handed."""
     feed = ctx.get_data_feed()
     handed = {"ctx": ctx, "ctx.mgr": ctx.mgr, "queue": ctx.mgr.get_queue("input"), "feed": feed}
@@ -67,7 +67,7 @@ def surface(ctx, report):
     for path, owner in {**public_names(), **handed}.items():
         found[path] = _parameters(owner)
         kind = owner if inspect.isclass(owner) else type(owner)
-        ours = [vars(base) for base in kind.__mro__ if base.__module__.startswith("tfos_feed")]
+        ours = [vars(base) for base in kind.__mro__ if base.__module__.startswith(defined_in)]
         for names in [*ours, vars(owner) if path in handed else {}]:
             for name in names:
                 if not name.startswith("_") or name in ("__enter__", "__exit__", "_repr_html_"):

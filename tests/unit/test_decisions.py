@@ -1,16 +1,21 @@
 """The pure decisions in `_core`."""
 
+import itertools
 import signal
+from dataclasses import replace
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from tfos_feed import DataError
-from tfos_feed._core import checkpoint, failures, placement, stalls, steps
+from tfos_feed._core import checkpoint, failures, orders, placement, stalls, steps
+from tfos_feed._core.clock import Clock
 from tfos_feed._core.dealing import Ledger
+from tfos_feed._core.epochs import HEAD, Extent, extent
 from tfos_feed._core.failures import Failure
-from tfos_feed._core.messages import NodeStatus, Offer, Tally, WorkerStatus
+from tfos_feed._core.messages import Form, NodeStatus, Offer, Round, Tally, WorkerStatus
+from tfos_feed._core.passes import Schedule
 
 TF = "tensorflow.python.framework.errors_impl."
 
@@ -39,6 +44,53 @@ def test_equal_steps(fewest, size):
         assert plan.steps == -(-totals[1] // size) and all(0 < each <= size for each in plan.last)
         assert plan.full * size + sum(plan.last) == total + plan.padded
         assert total < steps.rows_needed(plan.full + 1, size, False)
+
+
+@given(
+    st.builds(
+        Tally,
+        steps=st.integers(0, 2 * HEAD),
+        finished=st.booleans(),
+        settled=st.booleans(),
+        peek=st.booleans(),
+    )
+)
+def test_a_pass_only_grows_into_an_epoch_and_a_look_can_be_rewound(tally):
+    found = extent(tally)
+    assert found is not Extent.LOOK or tally.steps <= HEAD
+    assert found is not Extent.WHOLE or (tally.finished and not tally.peek)
+    assert found is Extent.LOOK or extent(replace(tally, steps=tally.steps + 1)) is not Extent.LOOK
+    assert (extent(replace(tally, finished=True, settled=True)) is Extent.WHOLE) != tally.peek
+
+
+@pytest.mark.parametrize(
+    ("tally", "total", "found"),
+    [
+        (Tally(steps=1, finished=True), None, Extent.LOOK),
+        (Tally(steps=2, finished=True), None, Extent.WHOLE),
+        (Tally(steps=HEAD), None, Extent.LOOK),
+        (Tally(steps=1, settled=True), None, Extent.PART),
+        (Tally(steps=HEAD + 1, finished=True, peek=True), None, Extent.PEEK),
+        (Tally(steps=1, rows=5), 5, Extent.WHOLE),
+    ],
+)
+def test_what_counts_as_an_epoch(tally, total, found):
+    assert extent(tally, total) is found
+
+
+@given(st.lists(st.integers(0, 40), min_size=1, max_size=20))
+def test_the_clock_runs_with_the_driver_and_remembers_its_pauses(quarters):
+    clock = Clock(itertools.accumulate([0, *(each / 4 for each in quarters)]).__next__)
+    assert [clock.now() for _ in quarters][-1] == sum(min(each / 4, 1) for each in quarters)
+    assert clock.longest_pause(0) == (max(quarters) / 4 if max(quarters) > 4 else 0)
+
+
+@pytest.mark.parametrize("finished", [False, True])
+def test_a_parked_seat_keeps_only_a_pass_that_may_become_an_epoch(finished):
+    schedule, round_ = Schedule(2, lambda rank: orders.written_to(id)), Round(1, "input", 1)
+    first, _ = (schedule.open(rank, round_, Form(), 0, 0) for rank in range(2))
+    schedule.move(0, first.id, "left", Tally(steps=HEAD + 1, finished=finished), 0)
+    assert schedule.move(1, first.id, "parked", Tally(), 0) == finished
 
 
 SYMPTOMS = [
@@ -124,8 +176,10 @@ def test_a_manifest_of_format_1_opens_and_a_newer_one_is_refused():
 def test_equal_arguments_have_one_fingerprint():
     import argparse
 
-    assert checkpoint.fingerprint(argparse.Namespace(a=1, b={2, 3})) == checkpoint.fingerprint(
-        {"b": {3, 2}, "a": 1}
+    one, other = set([0, 8]), set([8, 0])
+    assert list(one) != list(other)
+    assert checkpoint.fingerprint(argparse.Namespace(a=1, b=one)) == checkpoint.fingerprint(
+        {"b": other, "a": 1}
     )
     assert checkpoint.fingerprint([object()]) == checkpoint.fingerprint([object()])
     assert checkpoint.fingerprint({"rate": 0.1}) != checkpoint.fingerprint({"rate": 0.2})

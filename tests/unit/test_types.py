@@ -19,6 +19,7 @@ from tfos_feed import DataError, testing
 from tfos_feed._columns import arrays, from_rows
 from tfos_feed._core import dealing
 from tfos_feed._core.messages import Form
+from tfos_feed._core.options import ClusterOptions
 from tfos_feed._core.steps import plan
 from tfos_feed._feeder import chunks
 from tfos_feed._wire.shared_memory import Room
@@ -185,7 +186,9 @@ def test_nulls_are_filled_on_request(no_leaks):
 
 
 def in_chunks_of_their_own(*values, **options):
-    rows = [{"big": bytes(70_000), "x": value} for value in values]
+    most = ClusterOptions(1).chunk_bytes
+    rows = [{"big": bytes(most), "x": value} for value in values]
+    assert {chunk.rows for chunk in chunks.of_rows(rows, Form(as_rows=True), 1, most)} == {0, 1}
     return testing.run_in_process(
         lambda args, ctx: [b.tolist() for b in ctx.get_data_feed().batches(1, columns="x", **options)],
         None,
@@ -197,6 +200,7 @@ def test_values_do_not_depend_on_where_chunks_are_cut(no_leaks):
     ragged = {"fill_null": 0, "dtypes": {"x": "ragged"}}
     assert unbatch(first_batch([{"x": [7, 8]}, {"x": None}], **ragged)["x"]) == [[7, 8], []]
     assert in_chunks_of_their_own(None, [7, 8], None, pad=2, **ragged) == [[[0, 0]], [[7, 8]], [[0, 0]]]
+    assert in_chunks_of_their_own([7, 8], [7, 8], None, fill_null=5) == [[[7, 8]], [[7, 8]], [[5, 5]]]
     assert in_chunks_of_their_own(["a"], [], pad=2) == [[["a", ""]], [["", ""]]]
     with pytest.raises(DataError, match="Column 'x' mixes 0 and 'a'"):
         in_chunks_of_their_own(None, "a", fill_null=0)
