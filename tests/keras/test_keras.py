@@ -432,7 +432,7 @@ def test_adapt_finds_quantiles_in_more_values_than_it_keeps(sc):
         import keras
 
         ctx.get_data_feed().adapt({"x": (layer := keras.layers.Discretization(num_bins=4))})
-        return layer.bin_boundaries
+        return list(layer.bin_boundaries)
 
     # Skewed, sorted, and other for each worker, so that no part of the values stands for them all.
     values = np.sort(np.random.default_rng(0).exponential(size=1_500_000)).reshape(-1, 100)

@@ -49,6 +49,7 @@ class Job:
     run: int | None = None
     feeds: Pass | None = None
     tasks: list = field(default_factory=list)  # Each is a partition and its feeder.
+    finishing: int = 0
 
 
 class World:
@@ -96,6 +97,7 @@ class World:
                     schedule.seal(job.feeds, 0)
                 elif starved and self.held[job.run]:
                     schedule.give_way(job.feeds, 0)
+                schedule.pause_if_drained(job.feeds, len(job.tasks) - job.finishing)
             self.jobs = [job for job in self.jobs if job.run is None or job.run in schedule.running]
             for each in schedule.start_runs():
                 self.seen.add("resumed" if each.unfinished else "started")
@@ -114,6 +116,7 @@ class World:
         while True:
             if self.free_slots() and (job := next((job for job in self.jobs if job.pending), None)):
                 number = job.pending.pop(0)
+                self.begun[job.run and job.feeds.id, number] += bool(job.run)
                 job.tasks.append((number, self.feeder(job, number) if job.run else iter([True])))
                 yield True
                 continue
@@ -150,9 +153,9 @@ class World:
 
     def feeder(self, job, number):
         schedule, run, rows = self.schedule, job.run, self.rows_of(job.feeds)[number]
+        yield True  # Spark computes its first rows.
         if not schedule.begin(run, number):
             return
-        self.begun[job.feeds.id, number] += 1
         if cut_off := self.faults and self.random.random() < 0.1:
             self.faults -= 1
             self.excused.add((job.feeds.id, number))
@@ -164,7 +167,11 @@ class World:
             schedule.end(run, number, finished)
         if cut_off:
             yield "failed"
-        yield from self.until(lambda: run in schedule.running and not job.feeds.keeps_slots)
+        job.finishing += 1
+        try:
+            yield from self.until(lambda: run in schedule.running and not job.feeds.keeps_slots)
+        finally:
+            job.finishing -= 1
 
     def deal(self, run, number, rows, cut_off):
         size, sent = self.case.chunk * self.case.workers, [0] * self.case.workers
@@ -341,7 +348,7 @@ def check(case, random):
         totals = [sum(len(batch) for epoch in out for batch in epoch) for out in outs]
         assert max(totals) - min(totals) <= 1
     assert world.schedule.epochs[1] == EPOCHS
-    assert all(times == 1 for key, times in world.begun.items() if key not in world.excused), "ran twice"
+    assert all(times <= 1 for key, times in world.begun.items() if key not in world.excused), "ran twice"
     return world.seen
 
 

@@ -195,7 +195,6 @@ class Schedule:
             else:
                 log.debug("Pass %d has lost a feeder of partition %d.", each.id, partition)
                 self._nodes.feeder_lost(each.id, partition)
-            self._pause_if_drained(each)
 
     def give_way(self, each: Pass, now: float) -> None:
         """Its feeders wait for room, and another job waits for a task slot."""
@@ -207,7 +206,12 @@ class Schedule:
             log.debug("Pass %d gives way: partitions %s finish to disk.", each.id, sorted(+each.run.feeders))
             each.run.giving_way = True
             self._nodes.give_way(each.id)
-            self._pause_if_drained(each)
+
+    def pause_if_drained(self, each: Pass, busy_tasks: int) -> None:
+        """A task is busy from when Spark starts it, which may be long before its feeder begins, until it finishes."""
+        if each.run and each.keeps_slots and not (busy_tasks > 0 or +each.run.feeders):
+            log.debug("Pass %d pauses, with %d partitions left.", each.id, len(each.unfinished or ()))
+            self.stop_run(each)
 
     def seal(self, sealed: Pass, now: float) -> None:
         """Its run has succeeded."""
@@ -241,11 +245,6 @@ class Schedule:
         log.debug("Run %d starts, for pass %d.", self._runs, each.id)
         self._nodes.start_run(self._runs, each.id, fresh)
         return self._runs
-
-    def _pause_if_drained(self, each: Pass) -> None:
-        if each.run and each.keeps_slots and not +each.run.feeders:
-            log.debug("Pass %d pauses, with %d partitions left.", each.id, len(each.unfinished or ()))
-            self.stop_run(each)
 
     # Passes.
 

@@ -2,6 +2,7 @@
 
 import functools
 import threading
+from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
@@ -29,6 +30,7 @@ class Runs(calls.Dealing):
             set()
         )  # Passes whose feeders wait for room while another job waits for them.
         self._dealing: dict[Caller, tuple[int, int]] = {}
+        self._finishing: Counter[Job] = Counter()  # Feeders that only keep their task slots.
 
     def held(self, each: Pass) -> set[str]:
         """The places that were full on some node when its feeders came."""
@@ -80,10 +82,16 @@ class Runs(calls.Dealing):
     def _watch(self, each: Pass, job: Job) -> None:
         starved: set[int] = set()
         while not job.done.wait(_LOOK_SECONDS):
-            before, starved = starved, spark.starved_stages(self._sc) if self.held(each) else set()
+            matters = self.held(each) or ((run := each.run) and run.giving_way)
+            before, (starved, tasks) = (
+                starved,
+                spark.use_of_slots(self._sc, job.tag) if matters else (set(), 0),
+            )
             with self._state.changed:
                 if self._jobs.get(each.id) is job:
                     (self._in_the_way.add if before & starved else self._in_the_way.discard)(each.id)
+                    if matters:
+                        self._schedule.pause_if_drained(each, tasks - self._finishing[job])
 
     # For feeders.
 
@@ -103,14 +111,18 @@ class Runs(calls.Dealing):
             each = self._schedule.running.get(run)
             self._end(finished=True)
             if each and (job := self._jobs.get(each.id)):
-                caller().wait(
-                    state.changed,
-                    lambda: (
-                        job.done.is_set()
-                        or state.ending
-                        or (run in self._schedule.running and not each.keeps_slots)
-                    ),
-                )
+                self._finishing[job] += 1
+                try:
+                    caller().wait(
+                        state.changed,
+                        lambda: (
+                            job.done.is_set()
+                            or state.ending
+                            or (run in self._schedule.running and not each.keeps_slots)
+                        ),
+                    )
+                finally:
+                    self._finishing -= Counter([job])
 
     def _end(self, finished: bool) -> None:
         with self._state.changed:

@@ -115,14 +115,20 @@ def task_slots(sc: Any) -> int:
     return int(scala.maxNumConcurrentTasks(scala.resourceProfileManager().defaultResourceProfile()))
 
 
-def starved_stages(sc: Any) -> set[int]:
-    """The stages, of anyone's jobs, that have tasks to run and none running."""
+def use_of_slots(sc: Any, tag: str) -> tuple[set[int], int]:
+    """The stages, of anyone's jobs, that have tasks to run and none running; and the running tasks with that tag."""
     try:
         queue = sc._jsc.sc().taskScheduler().rootPool().getSortedTaskSetQueue()
-        sets = [queue.apply(number) for number in range(count)] if (count := queue.size()) > 1 else []
-        return {each.stageId() for each in sets if not (each.runningTasks() or each.isZombie())}
+        if (count := queue.size()) < 2:
+            return set(), queue.apply(0).runningTasks() if count else 0
+        running = [(each, each.runningTasks()) for each in map(queue.apply, range(count))]
+        return {each.stageId() for each, tasks in running if not (tasks or each.isZombie())}, sum(
+            tasks
+            for each, tasks in running
+            if tag in each.taskSet().properties().getProperty("spark.job.tags", "")
+        )
     except Exception:
-        return {-1}  # To give way is never wrong, only slower.
+        return {-1}, 0  # To give way is never wrong, only slower.
 
 
 def settled_task_slots(sc: Any, wanted: int) -> int:

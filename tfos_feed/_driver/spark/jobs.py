@@ -21,7 +21,7 @@ class Job:
     ) -> None:
         """`properties` are the caller's: its scheduler pool and job group apply to our jobs too."""
         self._sc, self._changed = sc, changed
-        self._tag = f"tfos_feed-{secrets.token_hex(8)}"
+        self.tag = f"tfos_feed-{secrets.token_hex(8)}"
         self.cancelled = threading.Event()
         self.done = threading.Event()
         self.value: Any = None
@@ -43,7 +43,7 @@ class Job:
         try:
             if self._sc:
                 self._sc._jsc.sc().setLocalProperties(properties.clone())
-                self._sc.addJobTag(self._tag)
+                self._sc.addJobTag(self.tag)
                 self._sc.setJobDescription(f"tfos_feed: {description}")
             self.value = work(self)
         except Exception as error:
@@ -58,7 +58,7 @@ class Job:
         # Again and again, as Spark may not have been given the job yet.
         while not self.done.wait(grace) and self._sc._jsc is not None:
             with contextlib.suppress(Exception):  # The JVM may be going down.
-                self._sc.cancelJobsWithTag(self._tag)
+                self._sc.cancelJobsWithTag(self.tag)
             grace = GRACE_SECONDS
 
 
