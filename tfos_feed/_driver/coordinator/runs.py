@@ -26,9 +26,8 @@ class Runs(calls.Dealing):
     def __init__(self, state: State, sc: Any, schedule: Schedule) -> None:
         self._state, self._sc, self._schedule = state, sc, schedule
         self._jobs: dict[int, Job] = {}  # By pass.
-        self._in_the_way: set[int] = (
-            set()
-        )  # Passes whose feeders wait for room while another job waits for them.
+        # Passes whose feeders wait for room while another job waits for their task slots.
+        self._in_the_way: set[int] = set()
         self._dealing: dict[Caller, tuple[int, int]] = {}
         self._finishing: Counter[Job] = Counter()  # Feeders that only keep their task slots.
 
@@ -83,10 +82,8 @@ class Runs(calls.Dealing):
         starved: set[int] = set()
         while not job.done.wait(_LOOK_SECONDS):
             matters = self.held(each) or ((run := each.run) and run.giving_way)
-            before, (starved, tasks) = (
-                starved,
-                spark.use_of_slots(self._sc, job.tag) if matters else (set(), 0),
-            )
+            before = starved
+            starved, tasks = spark.use_of_slots(self._sc, job.tag) if matters else (set(), 0)
             with self._state.changed:
                 if self._jobs.get(each.id) is job:
                     (self._in_the_way.add if before & starved else self._in_the_way.discard)(each.id)
