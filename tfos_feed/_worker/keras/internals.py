@@ -149,6 +149,15 @@ def has_run_an_op() -> bool:
     return context.context()._context_handle is not None
 
 
+def stop_idle_threads_spinning() -> None:
+    """They take the cores from the threads that serve a collective. Where this has no effect, a step is slower."""
+    from tensorflow.python.eager import context
+
+    config = getattr(context.context(), "_config", None) or tf.compat.v1.ConfigProto()
+    config.experimental.disable_thread_spinning = True
+    context.context()._config = config
+
+
 def collective_extended_on(strategy: Any, cpus: int, resolver: Any, options: Any) -> Any:
     """TensorFlow gives a worker without GPUs one replica, however many logical CPUs it has."""
     from tensorflow.python.distribute.collective_all_reduce_strategy import CollectiveAllReduceExtended

@@ -6,6 +6,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from tfos_feed._host import libc
 from tfos_feed._worker import exceptions, stacks
 from tfos_feed._worker.keras import (
     check_layers,
@@ -108,11 +109,13 @@ class _Trainers(tf.distribute.cluster_resolver.TFConfigClusterResolver):
 
 class _ManyWorkers(_ForKeras, tf.distribute.MultiWorkerMirroredStrategy):
     def __init__(self, options: Any) -> None:
-        if _logical_cpus() == 1:
-            super().__init__(_Trainers(), options)
-        else:
-            extended = internals.collective_extended_on(self, _logical_cpus(), _Trainers(), options)
-            tf.distribute.Strategy.__init__(self, extended)
+        internals.stop_idle_threads_spinning()
+        with libc.patient_threads():  # TensorFlow starts its own here.
+            if _logical_cpus() == 1:
+                super().__init__(_Trainers(), options)
+            else:
+                extended = internals.collective_extended_on(self, _logical_cpus(), _Trainers(), options)
+                tf.distribute.Strategy.__init__(self, extended)
 
 
 class _OneWorker(_ForKeras, tf.distribute.MirroredStrategy):
