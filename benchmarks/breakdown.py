@@ -1,5 +1,9 @@
-"""Where the feed's processor time goes, by kind of process, as a share of what Spark's bare scan takes."""
+"""Where the feed's processor time goes, by kind of process, as a share of what Spark's bare scan takes.
 
+Arguments choose rows of the feed's table, from 0.
+"""
+
+import sys
 from collections import Counter
 from collections.abc import Callable
 from typing import Any
@@ -22,9 +26,8 @@ def seconds_so_far(processes: dict[str, list[psutil.Process]]) -> Counter[str]:
     return seconds
 
 
-def measure(spark: Any, shape: Shape) -> dict[str, Counter[str]]:
-    data = shape.cached(spark)
-    with TFCluster.run(spark, common.batch_counter(), None, 2) as cluster:
+def measure(spark: Any, shape: Shape, data: Any) -> dict[str, Counter[str]]:
+    with TFCluster.run(spark, common.batch_counter(**shape.options), None, 2) as cluster:
         jobs: dict[str, Callable[[], object]] = {
             "scan": common.bare_scan(data),
             "feed": lambda: cluster.train(data, 1),
@@ -37,7 +40,6 @@ def measure(spark: Any, shape: Shape) -> dict[str, Counter[str]]:
             spent[name].subtract(seconds_so_far(processes))
             job()
             spent[name].update(seconds_so_far(processes))
-    data.unpersist(blocking=True)
     return spent
 
 
@@ -45,8 +47,9 @@ def main() -> None:
     kinds = ["JVM", "feeder", "supervisor", "worker", "Of all that, in the kernel", "Idle"]
     rows = []
     with common.session() as spark:
-        for shape in filter(lambda shape: shape.target, SHAPES):
-            spent = measure(spark, shape)
+        for shape in [SHAPES[int(n)] for n in sys.argv[1:]] or filter(lambda shape: shape.target, SHAPES):
+            with shape.stored(spark) as data:
+                spent = measure(spark, shape, data)
             scan = spent["scan"]["JVM"] + spent["scan"]["feeder"]
             shares = (" → ".join(f"{100 * spent[name][kind] / scan:.0f}" for name in spent) for kind in kinds)
             rows.append([shape.name, *shares])

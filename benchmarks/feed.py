@@ -15,28 +15,31 @@ from tfos_feed import TFCluster
 
 def time_cached_epochs(args: dict[str, Any], ctx: Any) -> float:
     feed, timings = ctx.get_data_feed(), []
-    sum(1 for _ in feed.batches(args["batch"]))
+    sum(1 for _ in feed.batches(args["batch"], **args["options"]))
     for _ in range(args["repeats"]):
         began, epochs = time.monotonic(), 0
         while time.monotonic() - began < args["seconds"]:
-            sum(1 for _ in feed.batches(args["batch"]))
+            sum(1 for _ in feed.batches(args["batch"], **args["options"]))
             epochs += 1
         timings.append((time.monotonic() - began) / epochs)
     return statistics.median(timings)
 
 
-def measure(spark: Any, shape: Shape) -> list[str]:
-    data = shape.cached(spark)
+def measure(spark: Any, shape: Shape, data: Any) -> list[str]:
     with (
-        TFCluster.run(spark, common.batch_counter("batches"), None, 2) as arrays,
-        TFCluster.run(spark, common.batch_counter("dataset"), None, 2) as tensors,
+        TFCluster.run(spark, common.batch_counter("batches", **shape.options), None, 2) as arrays,
+        TFCluster.run(spark, common.batch_counter("dataset", **shape.options), None, 2) as tensors,
     ):
         jobs = common.bare_scan(data), lambda: arrays.train(data, 1), lambda: tensors.train(data, 1)
         seconds = common.seconds_each(*jobs)
-    method = {"batch": common.BATCH, "repeats": common.REPEATS, "seconds": common.SECONDS}
+    method = {
+        "batch": common.BATCH,
+        "repeats": common.REPEATS,
+        "seconds": common.SECONDS,
+        "options": shape.options,
+    }
     seconds.append(max(TFCluster.run(spark, time_cached_epochs, method, 2).train(data, cache=True).results))
     limit, numpy, tf_data, cached = (shape.rows / each for each in seconds)
-    data.unpersist(blocking=True)
     return [
         shape.name,
         f"{limit:,.0f}",
@@ -57,10 +60,13 @@ def main() -> None:
     with common.session() as spark:
         rows = {}
         for number in numbers:
-            rows[number] = measure(spark, SHAPES[number])
+            with SHAPES[number].stored(spark) as data:
+                rows[number] = measure(spark, SHAPES[number], data)
             print(*rows[number], sep=" | ", flush=True)
     compared = (
-        [] if args.without_tensorflowonspark else [number for number in numbers if SHAPES[number].target]
+        []
+        if args.without_tensorflowonspark
+        else [number for number in numbers if SHAPES[number].target and not SHAPES[number].parquet]
     )
     theirs = tensorflowonspark_feed.measure(compared) if compared else {}
     head = ["Input", "Limit", "NumPy (of the limit)", "Target", "tf.data (of NumPy)", "Cached (to the limit)"]

@@ -69,7 +69,7 @@ def run(map_fun: Callable[[Any, Any], Any], tf_args: Any, rows: list[Any], num_e
         control.proxy(calls.Members).register(role, address, address, 0, 0, os.getpid())
         threading.Thread(target=_take_orders, args=(control, role.name, node, manager), daemon=True).start()
         coordinator.start_workers(lambda _: {})
-        coordinator.feeding.begin(TrainCall(_ListSource(rows), None, "input", num_epochs, math.inf))
+        coordinator.feeding.begin(TrainCall(_ListSource(rows), {}, "input", num_epochs, math.inf))
         coordinator.no_more_work()
         link = Link(WorkerSetup(coordinator.key, coordinator.address, address, role.name, folder))
         stack.callback(link.close)

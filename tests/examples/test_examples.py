@@ -184,6 +184,13 @@ def test_click_through_has_the_vocabularies_of_one_process_and_serves_strings(sp
 
 
 @pytest.mark.example
+def test_the_recommender_learns_from_every_kind_of_column(tmp_path):
+    # Without any one of its five columns, the best is 81%.
+    assert accuracy(python(EXAMPLES / "recommender.py", tmp_path, cwd=tmp_path)) > 95
+    assert (tmp_path / "model/model.keras").exists()
+
+
+@pytest.mark.example
 def test_images(tmp_path):
     done = python(EXAMPLES / "images.py", cwd=tmp_path)
     assert accuracy(done) > 90 and len(re.findall(r"301 +150 to 151 +19", done.stdout)) == 4

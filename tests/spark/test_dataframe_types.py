@@ -68,7 +68,7 @@ def test_every_column_type_from_a_real_dataframe(spark):
 
 
 @pytest.mark.parametrize(
-    ("columns", "message"), [(None, "Column 'm' is of type map"), ("idd", r"\['id', 'm'\]")]
+    ("columns", "message"), [(None, "Column 'm' is of type map<bigint,void>"), ("idd", r"\['id', 'm'\]")]
 )
 def test_a_dataframes_columns_are_refused_before_any_job_runs(spark, columns, message):
     cluster = TFCluster.run(
@@ -77,5 +77,5 @@ def test_a_dataframes_columns_are_refused_before_any_job_runs(spark, columns, me
     jobs = spark.sparkContext.statusTracker().getJobIdsForGroup
     before = max(jobs())
     with pytest.raises(DataError, match=message):
-        cluster.train(spark.range(4).selectExpr("id", "map(id, id) as m"))
+        cluster.train(spark.range(4).selectExpr("id", "map(id, null) as m"))
     assert max(jobs()) == before

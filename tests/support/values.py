@@ -11,6 +11,13 @@ def unbatch(batch):
         return [dict(zip(batch, row, strict=True)) for row in zip(*map(unbatch, batch.values()), strict=True)]
     if isinstance(batch, tuple):
         return list(zip(*map(unbatch, batch), strict=True))
+    if hasattr(batch, "to_list"):  # A ragged tensor.
+        return batch.to_list()
+    if hasattr(batch, "dense_shape"):
+        import tensorflow as tf
+
+        batch = tf.sparse.to_dense(batch)
+    batch = batch.toarray() if hasattr(batch, "toarray") else np.asarray(batch)
     return [
         unbatch(row) if isinstance(row, np.ndarray) else row
         for row in (batch.tolist() if batch.dtype != object else batch)

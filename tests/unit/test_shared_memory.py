@@ -12,7 +12,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from leaks import wait_until
 
-from tfos_feed._core import dealing, nest, orders
+from tfos_feed._columns import arrays
+from tfos_feed._core import dealing, orders
 from tfos_feed._core.inbox import Stripe
 from tfos_feed._core.messages import Form, Role
 from tfos_feed._feeder import chunks
@@ -27,7 +28,7 @@ MIB = 1 << 20
 
 
 def equal(a, b):
-    return a == b if isinstance(b, bytes) else np.array_equal(a, b)
+    return a == b if isinstance(b, bytes | str) else np.array_equal(a, b)
 
 
 def chunks_and_rows(seed, count, workers, arrow):
@@ -39,6 +40,7 @@ def chunks_and_rows(seed, count, workers, arrow):
         "even": [rng.bytes(299) + b"\0" for _ in range(count)],
         "uneven": [rng.bytes(rng.integers(600)) for _ in range(count)],
         "ragged": [rng.random(2500 * (n % 97 == 0)) for n in range(count)],
+        "strings": ["é" * rng.integers(200) for _ in range(count)],
         "id": list(range(count)),
     }
     if arrow:
@@ -67,9 +69,12 @@ def test_values_arrive_as_they_were_sent_through_a_slot(arrow, workers, count, s
                 sent = Payload(*map(bytearray, Payload.of(sent).parts)).open()
                 opened.append(sent.open(memory.toreadonly()) if isinstance(sent, Placed) else sent.open())
                 memory[:] = bytes(len(memory))
+    opened = [{name: arrays.plain(column) for name, column in stripe.items()} for stripe in opened]
     ids = np.concatenate([stripe["id"] for stripe in opened])
     assert placed >= workers and sorted(ids) == table["id"]
-    assert all(column.flags.writeable for stripe in opened for _, column in nest.leaves(stripe))
+    assert all(
+        column.flags.writeable for stripe in opened for column in [*stripe.values(), *stripe["ragged"]]
+    )
     for name, sent in table.items():
         got = [row for stripe in opened for row in stripe[name]]
         assert all(equal(row, sent[n]) for n, row in zip(ids, got, strict=True))

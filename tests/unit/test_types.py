@@ -25,14 +25,14 @@ from tfos_feed._feeder import chunks
 from tfos_feed._wire.shared_memory import Room
 from tfos_feed._worker.batches import batching
 from tfos_feed._worker.batches.options import Request
-from tfos_feed._worker.batches.shaping import Shaper, in_slices
+from tfos_feed._worker.batches.shaping import Shaper
 
 
 def deliver(source, batch_size, **options):
     """Through a feeder's chunks and a worker's batcher, for one worker."""
     shaper = Shaper(Request(batch_size, **options))
     stripes = [chunk.stripe(*dealing.stripe(chunk.rows, 0, 1, 0), Room()) for chunk in source]
-    blocks = (shaper.shape(payload.open()) for rows, payload in stripes if rows)
+    blocks = shaper.blocks(payload.open() for rows, payload in stripes if rows)
     totals = [sum(rows for rows, _ in stripes)]
     made = batching.batches(
         blocks, lambda: shaper.paths, batch_size, False, lambda: plan(totals, 0, batch_size, False)
@@ -202,7 +202,7 @@ def test_values_do_not_depend_on_where_chunks_are_cut(no_leaks):
     assert in_chunks_of_their_own(None, [7, 8], None, pad=2, **ragged) == [[[0, 0]], [[7, 8]], [[0, 0]]]
     assert in_chunks_of_their_own([7, 8], [7, 8], None, fill_null=5) == [[[7, 8]], [[7, 8]], [[5, 5]]]
     assert in_chunks_of_their_own(["a"], [], pad=2) == [[["a", ""]], [["", ""]]]
-    with pytest.raises(DataError, match="Column 'x' mixes 0 and 'a'"):
+    with pytest.raises(DataError, match=r"Column 'x' has a null.*another type"):
         in_chunks_of_their_own(None, "a", fill_null=0)
     assert first_batch([{"s": None}, {"s": {"w": None}}], fill_null=0)["s"]["w"].tolist() == [0, 0]
     assert unbatch(first_batch([[[1, 2], None], [[3, 4], 1]], fill_null=0)) == [([1, 2], 0), ([3, 4], 1)]
@@ -311,7 +311,7 @@ def test_memory_is_bounded_when_nulls_are_filled_up_to_large_arrays():
         stripes = [
             chunk.stripe(slice(0, chunk.rows), None, Room())[1].open() for chunk in source if chunk.rows
         ]
-        sizes = [shaper.shape(part)[0].nbytes for stripe in stripes for part in in_slices(stripe, 8)]
+        sizes = [column.nbytes for [column] in shaper.blocks(stripes)]
         assert sum(sizes) == len(values) * LARGE and max(sizes) < 2 << 20
 
 

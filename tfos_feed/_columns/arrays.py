@@ -1,223 +1,211 @@
-"""A column is one NumPy array with a leading axis of rows. Nothing here changes a value silently.
+"""What is done with whole columns, whatever their layout.
 
-Strings, bytes and numbers that fit no dtype are objects. A *ragged* column is a flat object array
-that holds an array for each row.
+In a NumPy array, numbers that fit no dtype are objects, and so are strings and bytes that came as objects.
 """
 
-import datetime
-import decimal
-import numbers
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
+from tfos_feed._columns import casts
+from tfos_feed._columns.layouts import (
+    OBJECT,
+    Column,
+    Gaps,
+    Ragged,
+    Sparse,
+    Text,
+    buffers_of,
+    offsets_for,
+    runs,
+)
 from tfos_feed._core import nest
-from tfos_feed._core.messages import Nulls
 from tfos_feed._core.nest import Path
 from tfos_feed.errors import DataError
 
-OBJECT = np.dtype(object)
-_NUMERIC = "biufc"
+
+def is_ragged(column: Column) -> bool:
+    return type(column) is Ragged
 
 
-@dataclass(frozen=True)
-class Hole:
-    """Fills a chunk that has only nulls in a column, and so cannot tell the shape of its rows."""
-
-    fill: Any
+def holds_arrays(column: Column) -> bool:
+    return column.ndim > 1 or is_ragged(column) or _is_opaque(column)
 
 
-def objects(values: Sequence[Any]) -> np.ndarray:
-    return np.fromiter(values, OBJECT, len(values))
+def _is_opaque(column: Column) -> bool:
+    """Arrays that differ in rank, such as grey and coloured images, can only be kept as objects."""
+    return type(column) is np.ndarray and column.size > 0 and type(column.flat[0]) is np.ndarray
 
 
-def is_ragged(column: np.ndarray) -> bool:
-    return column.dtype == OBJECT and column.ndim == 1 and len(column) > 0 and type(column[0]) is np.ndarray
+def innermost(column: Column) -> Column:
+    while is_ragged(column):
+        column = column.items
+    return column
 
 
-def holds_arrays(column: np.ndarray) -> bool:
-    return column.ndim > 1 or is_ragged(column)
-
-
-def is_hole(column: np.ndarray) -> bool:
-    return column.dtype == OBJECT and column.size > 0 and isinstance(column.flat[0], Hole)
-
-
-def has_no_items(column: np.ndarray) -> bool:
-    return all(map(has_no_items, column)) if is_ragged(column) else not column.size
-
-
-def is_text(column: np.ndarray) -> bool:
+def is_text(column: Column) -> bool:
+    if type(column) is not np.ndarray:
+        return type(column) is Text
     return column.dtype == OBJECT and column.size > 0 and isinstance(column.flat[0], str | bytes)
 
 
-def kind_of(column: np.ndarray) -> tuple[Any, ...]:
+def kind_of(column: Column) -> tuple[Any, ...]:
     """Equal for columns that can be joined as they are."""
-    first = column.flat[0] if column.dtype == OBJECT and column.size else None
-    if isinstance(first, np.ndarray):
-        items = next((row for row in column.flat if row.size), first)
-        return column.dtype, column.shape[1:], kind_of(items)
-    return column.dtype, column.shape[1:], type(first)
+    match column:
+        case np.ndarray():
+            first = column.flat[0] if column.dtype == OBJECT and column.size else None
+            return column.dtype, column.shape[1:], type(first)
+        case Text():
+            return Text, column.shape[1:]
+        case Ragged():
+            return Ragged, kind_of(column.items)
+        case Sparse():
+            return Sparse, column.values.items.dtype
+    return Gaps, column.present is not None and kind_of(column.present)
 
 
-def as_ragged(column: np.ndarray) -> np.ndarray:
-    return column if column.ndim == 1 else objects(list(column))
+def example(column: Column) -> Column:
+    """One small row of the same kind, with an item in it if the column has any."""
+    if not is_ragged(column):
+        return column[:1].copy()
+    items = example(column.items)
+    return Ragged(np.array([0, len(items)]), items)
 
 
-def unnest(column: np.ndarray, path: Path) -> tuple[np.ndarray, np.ndarray]:
-    """Takes the outermost list off each row: its lengths, and one column of all its items."""
-    if column.ndim > 1:
-        rows, length, *rest = column.shape
-        return np.full(rows, length, np.int64), column.reshape(rows * length, *rest)
-    return np.fromiter(map(len, column), np.int64, len(column)), concat(list(column), path)
+def on_items(function: Callable[[Column], Column], column: Column) -> Column:
+    return Ragged(column.offsets, on_items(function, column.items)) if is_ragged(column) else function(column)
 
 
-def renest(items: np.ndarray, lengths: np.ndarray) -> np.ndarray:
-    """The reverse of `unnest`. Rows of one length give a dense column."""
-    if len(lengths) and (lengths == lengths[0]).all() and not is_ragged(items):
-        return items.reshape(len(lengths), int(lengths[0]), *items.shape[1:])
-    ends = np.cumsum(lengths).tolist()
-    return objects([items[start:end] for start, end in zip([0, *ends], ends, strict=False)])
-
-
-def exactly(column: np.ndarray, dtype: np.dtype, rounding: bool = False) -> np.ndarray | None:
-    """The column as `dtype`, or None if that changes a value. `rounding` lets fractions lose digits."""
-    if column.dtype == dtype:
+def as_ragged(column: Column) -> Column:
+    if column.ndim == 1:
         return column
-    if dtype == OBJECT:
-        return _as_objects(column)
-    if column.size == 0:
-        return column.astype(dtype)
-    source, target = column.dtype.kind, dtype.kind
-    if source == "O":
-        return _objects_exactly(column, dtype, rounding)
-    if source in "mM" and target in "iuf":
-        return exactly(column.astype(np.int64), dtype)
-    if source != target and not (source in _NUMERIC[:-1] and target in _NUMERIC):
-        return None
-    try:
-        return _round_trip(column, dtype, rounding)
-    except OverflowError:  # A time that the unit cannot hold. Before NumPy 2.5, it wraps around.
-        return None
+    lengths, items = unnest(column)
+    return Ragged.of(items, lengths)
 
 
-def _round_trip(column: np.ndarray, dtype: np.dtype, rounding: bool) -> np.ndarray | None:
-    source, target = column.dtype.kind, dtype.kind
-    with np.errstate(all="ignore"):
-        result = column.astype(dtype)
-        if rounding and source == target == "f":
-            same = np.isinf(result) == np.isinf(column)
-        else:
-            back = (result.real if target == "c" != source else result).astype(column.dtype)
-            same = (back == column) | ((back != back) & (column != column))
-            if source in "iu":
-                # A cast can wrap around, or saturate, there and back.
-                same &= (result.real < 0) == (column < 0)
-                if target == "f":
-                    same &= result.astype(np.float64) < float(np.iinfo(column.dtype).max + 1)
-    return result if same.all() else None
+def unnest(column: Column) -> tuple[np.ndarray, Column]:
+    """Takes the outermost list off each row: its lengths, and one column of all its items."""
+    if is_ragged(column):
+        return column.lengths, column.items
+    column = dense(column)
+    if is_ragged(column):
+        return unnest(column)
+    rows, length, *rest = column.shape
+    return np.full(rows, length, np.int64), column.reshape(rows * length, *rest)
 
 
-def _as_objects(column: np.ndarray) -> np.ndarray:
-    """NumPy would turn a time that Python's types cannot hold into a bare integer."""
-    is_time = column.dtype.kind in "mM"
-    return objects(list(column.flat)).reshape(column.shape) if is_time else column.astype(OBJECT)
+def renest(items: Column, lengths: np.ndarray) -> Column:
+    """The reverse of `unnest`. Rows of one length give a dense column, unless they are empty."""
+    width = int(lengths[0]) if len(lengths) else 0
+    if isinstance(items, np.ndarray | Text) and (width or not len(lengths)) and (lengths == width).all():
+        return items.reshape(len(lengths), width, *items.shape[1:])
+    return Ragged.of(items, lengths)
 
 
-def _objects_exactly(column: np.ndarray, dtype: np.dtype, rounding: bool) -> np.ndarray | None:
-    values = column.ravel().tolist()
-    if dtype.kind not in _NUMERIC or not all(isinstance(v, numbers.Number | np.bool_) for v in values):
-        return None
-    try:
-        with np.errstate(all="ignore"):
-            result = np.array([v.item() if isinstance(v, np.generic) else v for v in values], dtype)
-    except (OverflowError, TypeError, ValueError):
-        return None
-    for before, after in zip(values, result.tolist(), strict=True):
-        if isinstance(before, np.generic):
-            before = before.item()
-        if before == after or (before != before and after != after):
-            continue
-        if dtype.kind != "f" or isinstance(before, int) or not np.isfinite(after):
-            return None
-        # A decimal survives if the double prints as the same digits.
-        digits = isinstance(before, decimal.Decimal) and abs(after) < 2**53
-        if not (rounding or (digits and decimal.Decimal(repr(after)) == before)):
-            return None
-    return result.reshape(column.shape)
+def regular(column: Column) -> Column:
+    """Dense as far as its lengths allow."""
+    return renest(regular(column.items), column.lengths) if is_ragged(column) else column
 
 
-def unify(parts: Sequence[np.ndarray]) -> list[np.ndarray]:
-    """The same values in one dtype that holds them all, which at worst is `object`."""
-    dtypes = {part.dtype for part in parts if part.size} or {parts[0].dtype}
-    kinds = {dtype.kind for dtype in dtypes}
-    if len(kinds) == 1 or kinds <= set(_NUMERIC):
-        common = np.result_type(*dtypes)
-        converted = [each for part in parts if (each := exactly(part, common)) is not None]
-        if len(converted) == len(parts):
-            return converted
-    return list(map(_as_objects, parts))
+def dense(column: Column) -> Column:
+    """With the zeros of its sparse vectors."""
+    if is_ragged(column):
+        items = dense(column.items)
+        return column if items is column.items else renest(items, column.lengths)
+    if type(column) is not Sparse:
+        return column
+    starts = offsets_for(column.sizes)
+    values = np.zeros(starts[-1], column.values.items.dtype)
+    values[column.indices.items + np.repeat(starts[:-1], column.indices.lengths)] = column.values.items
+    return renest(values, column.sizes)
 
 
-def concat(parts: Sequence[np.ndarray], path: Path) -> np.ndarray:
+def concat(parts: Sequence[Column], path: Path) -> Column:
     parts = [part for part in parts if len(part)] or parts[:1]
     if len(parts) == 1:
         return parts[0]
-    shapes = {None if is_ragged(part) else part.shape[1:] for part in parts}
-    if len(shapes) == 1:
-        return np.concatenate(unify(parts))
-    if () in shapes:
+    kinds = set(map(type, parts))
+    if kinds == {Gaps}:
+        return _concat_gaps(parts, path)
+    if kinds == {Sparse}:
+        return Sparse(*(concat([getattr(p, name) for p in parts], path) for name in Sparse.__slots__))
+    if Sparse in kinds:
+        return concat(list(map(dense, parts)), path)
+    if Ragged not in kinds and len({part.shape[1:] for part in parts}) == 1:
+        return Text.join(parts) if kinds == {Text} else np.concatenate(casts.unify(list(map(plain, parts))))
+    if not all(map(holds_arrays, parts)):
         raise DataError(f"{nest.label(path)} holds single values in some rows and arrays in others.")
-    return np.concatenate([as_ragged(part) for part in parts])
+    if len({_rank(part) for part in parts if len(innermost(part))}) > 1 or any(map(_is_opaque, parts)):
+        return np.concatenate([plain(as_ragged(part)) for part in parts])
+    lengths, items = zip(*map(unnest, parts), strict=True)
+    return Ragged.of(concat(items, path), np.concatenate(lengths))
 
 
-def filler(fill: Any, rows: int, like: np.ndarray | None, path: Path) -> np.ndarray:
-    """`rows` rows of a fill value, in the shape of the column `like`, and in its dtype where that fits."""
-    if fill is None:
-        raise _null_error(path)
-    if isinstance(fill, datetime.date | datetime.timedelta):
-        fill = np.timedelta64(fill) if isinstance(fill, datetime.timedelta) else np.datetime64(fill)
-    value = np.asarray(fill)
-    if value.dtype.kind in "SU":
-        value = np.asarray(fill, OBJECT)
-    if like is not None:
-        items = like
-        while is_ragged(items):
-            items = unnest(items, path)[1]
-        if value.ndim == 0 and is_ragged(like):
-            return objects([items.reshape(-1)[:0]] * rows)
-        text = is_text(items) or (items.dtype == OBJECT and not items.size)
-        if items.dtype.kind in "mM" and value.dtype.kind in "iu":
-            value = value.astype(items.dtype)
-        if value.size and (items.size or text) and is_text(value) != text:
-            raise DataError(
-                f"{nest.label(path)} has a null, and the fill value {fill!r} is of another type than the "
-                f"column. Give {nest.how_to_set('fill_null', path, '...')}."
-            )
-        fitted = exactly(value, items.dtype, rounding=True)
-        value = value if fitted is None else fitted
-        if value.ndim == 0:
-            value = np.broadcast_to(value, like.shape[1:])
-    return np.repeat(value[np.newaxis], rows, axis=0)
+def _concat_gaps(parts: Sequence[Gaps], path: Path) -> Gaps:
+    if parts[0].present is None:
+        return Gaps(np.concatenate([part.places for part in parts]), None)
+    present = [part.present for part in parts]
+    starts = np.cumsum([0, *map(len, present)])  # type: ignore[arg-type]
+    places = [np.where(p.places < 0, -1, p.places + start) for p, start in zip(parts, starts, strict=False)]
+    return Gaps(np.concatenate(places), concat(present, path))
 
 
-def with_nulls(present: np.ndarray | None, null: np.ndarray, nulls: Nulls, path: Path) -> np.ndarray:
-    """Puts the fill value where `null` is set, and the rows of `present` elsewhere."""
-    fill = nest.option_for(nulls.fill, path)
-    if fill is None and not nest.names_a_field_of(nulls.fill, path):
-        raise _null_error(path)
-    if present is None or is_hole(present):
-        return objects([Hole(fill)] * len(null))
-    if nest.option_for(nulls.varying, path) and len(present):
-        present = as_ragged(present)
-    both = concat([present, filler(fill, int(null.sum()), present, path)], path)
-    return both[np.argsort(np.argsort(null, kind="stable"))]
+def _rank(column: Column) -> int:
+    return 1 + _rank(column.items) if is_ragged(column) else column.ndim
 
 
-def _null_error(path: Path) -> DataError:
-    return DataError(
-        f"{nest.label(path)} has a null. Drop such rows in Spark, or give "
-        f"{nest.how_to_set('fill_null', path, '...')}."
-    )
+def truncate(column: Column, count: int) -> Column:
+    """The first items of each array, or with a negative count the last."""
+    column = as_ragged(column)
+    if column.lengths.max(initial=0) <= abs(count):
+        return column
+    lengths = np.minimum(column.lengths, abs(count))
+    starts, offsets = column.offsets[:-1] if count > 0 else column.offsets[1:] - lengths, offsets_for(lengths)
+    return Ragged(offsets, column.items[runs(starts, offsets)])
+
+
+def pad(column: Column, length: int | bool | None, path: Path) -> Column:
+    """Fills rows up with zeros or empty strings: to `length`, or if that is True to the longest."""
+    if not length:
+        return column
+    lengths, items = unnest(column)
+    return pad_items(pad(items, True, path) if is_ragged(items) else items, lengths, length, path)
+
+
+def pad_items(items: Column, lengths: np.ndarray, length: int | bool, path: Path) -> Column:
+    if type(items) is Text:  # The bytes stay as they are, between more offsets.
+        offsets, data = buffers_of(items.array)
+        sizes = pad_items(np.diff(offsets).reshape(items.shape), lengths, length, path)
+        return Text.of(items.kind, offsets_for(sizes), data, sizes.shape)
+    longest = int(lengths.max(initial=0))
+    width = longest if length is True else length
+    if longest > width:
+        raise DataError(
+            f"{nest.label(path)} has an array of length {longest}, more than pad={width}. Nothing is cut off "
+            f"silently: pad further, or give {nest.how_to_set('truncate', path, str(width))}."
+        )
+    padded = np.zeros((len(lengths), width, *items.shape[1:]), items.dtype)
+    if is_text(items) or (items.dtype == OBJECT and not items.size):
+        padded[...] = items.flat[0][:0] if items.size else ""
+    padded[np.arange(width) < lengths[:, None]] = items
+    return padded
+
+
+def plain(column: Column) -> Any:
+    """As `batches` hands it out. Only here is an object made for each row."""
+    if type(column) is Text:
+        return column.objects()
+    if type(column) is Sparse:
+        from scipy.sparse import csr_array
+
+        parts = column.values.items, column.indices.items, column.indices.offsets.astype(np.int32)
+        return csr_array(parts, (len(column), int(column.sizes[0])))
+    if type(column) is not Ragged:
+        return column
+    ends, items = column.offsets.tolist(), column.items
+    if is_ragged(items):
+        return casts.objects([plain(regular(items[a:b])) for a, b in pairwise(ends)])
+    items = plain(items)
+    return casts.objects([items[a:b] for a, b in pairwise(ends)])

@@ -13,17 +13,48 @@ from typing import Any
 
 import numpy as np
 
-from tfos_feed._columns import arrays
+from tfos_feed._columns import arrays, casts, nulls, vectors
+from tfos_feed._columns.layouts import Column, Ragged
 from tfos_feed._core import nest
-from tfos_feed._core.messages import Form, Name, Nulls
+from tfos_feed._core.messages import Form, Name, Rules
 from tfos_feed._core.nest import Path
 from tfos_feed.errors import DataError
 
 
 def convert(rows: Sequence[Any], form: Form) -> Any:
     if form.columns is None:
-        return _column(rows, (), form.nulls)
-    return {name: _column(_pick(rows, name), (name,), form.nulls) for name in form.columns}
+        return _column(rows, (), form.rules)
+    for demand in form.demands:
+        if demand.needs in ("arrays", "vectors"):
+            _choose(rows[:1], demand.name)  # It has to exist, even if it is not read.
+    chosen = (_choose(rows, name) for name in form.columns)
+    return {name: _column(values, (name,), form.rules) for name, values in chosen}
+
+
+def _choose(rows: Sequence[Any], name: Name) -> tuple[Name, list[Any]]:
+    """A column's values, or those of a field or key inside one."""
+    if isinstance(name, str) and "." in name:
+        head, rest = nest.split(name, names_of(next((row for row in rows if row is not None), None)))
+        if head is not None and rest is not None:
+            return nest.Inner(name), [_inside(value, rest, name) for value in _pick(rows, head)]
+    return name, _pick(rows, name)
+
+
+def _inside(value: Any, name: str | None, whole: str) -> Any:
+    if value is None or name is None:
+        return value
+    if isinstance(value, Mapping) and name in value:
+        return value[name]
+    if isinstance(value, list):
+        return [_inside(item, name, whole) for item in value]
+    head, rest = nest.split(name, names := names_of(value))
+    if isinstance(value, Mapping):
+        has_parts = head is not None and (rest is None or isinstance(value[head], Mapping | tuple | list))
+        return _inside(value[head], rest, whole) if has_parts else None
+    if head is None:
+        has = f"the fields {names}" if names else f"no field or key {name!r}"
+        raise DataError(f"There is no column {whole!r}: a value of type {type(value).__name__} has {has}.")
+    return _inside(value[names.index(head)], rest, whole)
 
 
 def names_of(row: Any) -> list[Name]:
@@ -75,14 +106,14 @@ def _family(kind: type) -> str:
     return kind.__name__
 
 
-def _column(values: Sequence[Any], path: Path, nulls: Nulls) -> Any:
+def _column(values: Sequence[Any], path: Path, rules: Rules) -> Any:
     kinds = set(map(type, values))
     if not kinds:
         return np.empty(0)
     if type(None) in kinds:
         null = np.array([value is None for value in values])
-        present = None if null.all() else _column([v for v in values if v is not None], path, nulls)
-        return nest.transform(lambda at, leaf: arrays.with_nulls(leaf, null, nulls, at), present, path)
+        present = None if null.all() else _column([v for v in values if v is not None], path, rules)
+        return nest.transform(lambda at, leaf: nulls.with_nulls(leaf, null, rules, at), present, path)
     families = set(map(_family, kinds))
     if len(families) > 1:
         raise DataError(f"{nest.label(path)} mixes {' and '.join(sorted(k.__name__ for k in kinds))} values.")
@@ -90,15 +121,15 @@ def _column(values: Sequence[Any], path: Path, nulls: Nulls) -> Any:
         case "number":
             return _numbers(values, kinds)
         case "string":
-            return arrays.objects(values if kinds == {str} else list(map(str.__str__, values)))
+            return casts.objects(values if kinds == {str} else list(map(str.__str__, values)))
         case "binary":
-            return arrays.objects(values if kinds == {bytes} else list(map(bytes, values)))
+            return casts.objects(values if kinds == {bytes} else list(map(bytes, values)))
         case "time":
             return arrays.concat(_times(values), path)
         case "record":
-            return _records(values, kinds, path, nulls)
+            return _records(values, kinds, path, rules)
         case "array":
-            return _arrays(values, kinds, path, nulls)
+            return _arrays(values, kinds, path, rules)
         case other:
             raise DataError(
                 f"{nest.label(path)} holds values of type {other}, which cannot be put into an array. Leave "
@@ -116,10 +147,10 @@ def _numbers(values: Sequence[Any], kinds: set[type]) -> np.ndarray:
             pass
     elif len(kinds) == 1 and issubclass(next(iter(kinds)), np.generic | bool | complex):
         return np.array(values)
-    column = arrays.objects(values)
+    column = casts.objects(values)
     whole = all(issubclass(kind, int | np.integer | np.bool_) for kind in kinds)
     for dtype in (np.int64, np.uint64) if whole else (np.float64, np.complex128):
-        if (converted := arrays.exactly(column, np.dtype(dtype))) is not None:
+        if (converted := casts.exactly(column, np.dtype(dtype))) is not None:
             return converted
     return column
 
@@ -138,7 +169,7 @@ def _times(values: Sequence[Any]) -> list[np.ndarray]:
     return [np.array(scalars)] if alike else [np.array([scalar]) for scalar in scalars]
 
 
-def _records(values: Sequence[Any], kinds: set[type], path: Path, nulls: Nulls) -> Any:
+def _records(values: Sequence[Any], kinds: set[type], path: Path, rules: Rules) -> Any:
     first = values[0]
     if kinds == {tuple} and (numbers := _tuples_of_numbers(values)):
         return numbers
@@ -152,14 +183,15 @@ def _records(values: Sequence[Any], kinds: set[type], path: Path, nulls: Nulls) 
     if other is not None and (len(other) != len(names) or set(names_of(other)) != set(names)):
         raise DataError(
             f"The fields of {nest.label(path).lower() if path else 'the rows'} differ: {names} in one row, "
-            f"{names_of(other)} in another. Choose with columns=, or use lists for values of varying length."
+            f"{names_of(other)} in another. Choose fields or keys with columns=, or use lists for "
+            "values of varying length."
         )
     by_position = other is None and not any(issubclass(kind, Mapping) for kind in kinds)
     fields = (
         list(map(itemgetter(place), values)) if by_position else _pick(values, name)
         for place, name in enumerate(names)
     )
-    converted = [_column(field, (*path, name), nulls) for name, field in zip(names, fields, strict=True)]
+    converted = [_column(field, (*path, name), rules) for name, field in zip(names, fields, strict=True)]
     if not named:
         return tuple(converted)
     return (nest.Fields if hasattr(first, "_fields") else dict)(zip(names, converted, strict=True))  # type: ignore[arg-type]
@@ -205,14 +237,16 @@ def _marshalled(kinds: tuple[type, ...]) -> tuple[np.dtype, np.ndarray, np.ndarr
     return record, np.array(list(tags)), np.array(list(tags.values()), np.uint8)
 
 
-def _arrays(values: Sequence[Any], kinds: set[type], path: Path, nulls: Nulls) -> Any:
+def _arrays(values: Sequence[Any], kinds: set[type], path: Path, rules: Rules) -> Any:
     # A null hides what kind of item it stands for, so then a later row has to tell.
     if (
         not path
         and kinds == {list}
         and any(map(_is_mixed_list, values if any(item is None for item in values[0]) else values[:1]))
     ):
-        return _records(values, kinds, path, nulls)
+        return _records(values, kinds, path, rules)
+    if all(hasattr(kind, "toArray") and hasattr(kind, "numNonzeros") for kind in kinds):
+        return _vectors(values, path, bool(nest.option_for(rules.sparse, path)))
     if kinds != {list} and kinds != {np.ndarray}:
         values = [value.toArray() if hasattr(value, "toArray") else value for value in values]
         kinds = set(map(type, values))
@@ -221,15 +255,33 @@ def _arrays(values: Sequence[Any], kinds: set[type], path: Path, nulls: Nulls) -
         if all(dtype.kind in "biufcmM" for dtype in dtypes):
             if len(dtypes) == len(shapes) == 1:
                 return _stacked(values)
-            return arrays.concat([value[np.newaxis] for value in arrays.unify(values)], path)
+            return _unlike(casts.unify(values), {len(shape) for shape in shapes}, path)
     if kinds != {list}:
         # A masked array's `tolist` gives None where a value is masked.
-        return _column([v.tolist() if hasattr(v, "tolist") else list(v) for v in values], path, nulls)
+        return _column([v.tolist() if hasattr(v, "tolist") else list(v) for v in values], path, rules)
     lengths = np.fromiter(map(len, values), np.int64, len(values))
     items = _small_integers(values)
     if items is None:
-        items = _column(list(chain.from_iterable(values)), path, nulls)
-    return nest.transform(lambda _, leaf: arrays.renest(_no_holes(leaf, path), lengths), items)
+        items = _column(list(chain.from_iterable(values)), path, rules)
+    return nulls.in_lists(items, lengths, rules, path)
+
+
+def _unlike(rows: Sequence[np.ndarray], ranks: set[int], path: Path) -> Column:
+    """NumPy arrays that differ in shape, or did in type."""
+    if len(ranks) > 1 or ranks == {0}:
+        return arrays.concat([row[np.newaxis] for row in rows], path)
+    items = np.concatenate(rows) if ranks == {1} else arrays.concat(rows, path)
+    return arrays.renest(items, np.fromiter(map(len, rows), np.int64, len(rows)))
+
+
+def _vectors(rows: Sequence[Any], path: Path, keep: bool) -> Column:
+    def listed(parts: list[np.ndarray]) -> Ragged:
+        return Ragged.of(np.concatenate(parts), np.fromiter(map(len, parts), np.int64, len(parts)))
+
+    none = np.zeros(0, np.int32)
+    indices = [vars(row).get("indices", none) for row in rows]
+    sizes, sparse = np.array(list(map(len, rows))), np.array([each is not none for each in indices])
+    return vectors.column(sizes, sparse, listed(indices), listed([row.values for row in rows]), keep, path)
 
 
 def _stacked(rows: Sequence[Any]) -> np.ndarray:
@@ -249,9 +301,3 @@ def _small_integers(lists: Sequence[list[Any]]) -> np.ndarray | None:
         return np.frombuffer(b"".join(map(bytearray, lists)), np.uint8).astype(np.int64)
     except (TypeError, ValueError):
         return None
-
-
-def _no_holes(items: np.ndarray, path: Path) -> np.ndarray:
-    if arrays.is_hole(items):
-        return arrays.filler(items.flat[0].fill, len(items), None, path)
-    return items

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from tfos_feed._columns.layouts import Column, Text
 from tfos_feed._core.nest import Path
 from tfos_feed._wire.frames import Payload
 
@@ -46,6 +47,8 @@ class Scale:
         if isinstance(first, list | tuple | Mapping):
             return nbytes + self._insides(values, path)
         if hasattr(first, "toArray") and hasattr(first, "size"):
+            if "indices" in getattr(first, "__dict__", ()):
+                return nbytes + sum(12 * len(value.indices) + 2 * _WORD for value in values)
             return nbytes + _WORD * int(sum(map(attrgetter("size"), values)))
         try:
             return nbytes + Payload.of(values).nbytes
@@ -71,5 +74,9 @@ class Scale:
         return self.weigh(list(chain.from_iterable(insides)), (*path, "*"))
 
 
-def of_column(column: np.ndarray) -> int:
-    return Scale().weigh(column.ravel().tolist()) if column.dtype == object else column.nbytes
+def of_column(column: Column | None) -> int:
+    if isinstance(column, np.ndarray):
+        return Scale().weigh(column.ravel().tolist()) if column.dtype == object else column.nbytes
+    if isinstance(column, Text):
+        return int(column.array.nbytes)
+    return sum(of_column(getattr(column, name)) for name in getattr(column, "__slots__", ()))

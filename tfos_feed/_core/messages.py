@@ -17,11 +17,21 @@ STACK_SIGNAL = signal.SIGUSR2  # Makes a worker write down its Python stacks.
 
 
 @dataclass(frozen=True)
-class Nulls:
-    """What becomes of nulls. Each field is one value, or a dict by column."""
+class Rules:
+    """What a feeder has to know of the options. Each field is one value, or a dict by column."""
 
-    fill: Any = None
+    fill: Any = None  # For nulls.
     varying: Any = None  # True for arrays that are declared to vary in length, where a null is an empty one.
+    sparse: Any = None  # True for vectors that stay sparse.
+
+
+@dataclass(frozen=True)
+class Demand:
+    """An option names a column."""
+
+    argument: str
+    name: Name
+    needs: Literal["arrays", "vectors", "numbers"] | None = None
 
 
 @dataclass(frozen=True)
@@ -31,8 +41,10 @@ class Form:
     purpose: Literal["train", "validation", "adapt"] = "train"
     as_rows: bool = False  # Pickled rows for `next_batch`, rather than columns.
     columns: tuple[Name, ...] | None = None
-    nulls: Nulls = field(default=Nulls(), compare=False)
-    nulls_text: str = ""  # Stands for `nulls` in comparisons, where a NaN would differ from itself.
+    rules: Rules = field(default=Rules(), compare=False)
+    rules_text: str = ""  # Stands for `rules` in comparisons, where a NaN would differ from itself.
+    demands: tuple[Demand, ...] = field(default=(), compare=False)
+    extra: str | None = None  # The name of a further input, whose purpose is that of validation rows.
 
 
 @dataclass(frozen=True)
@@ -44,6 +56,7 @@ class Round:
     num_epochs: int  # As given: 0 leaves it to the workers.
     cache: bool = False
     stream: bool = False
+    extra: tuple[str, ...] = ()  # The names of its further inputs.
 
     def epochs_wanted(self, as_rows: bool) -> int:
         return 1 if self.stream else self.num_epochs or (10 if as_rows else 1)

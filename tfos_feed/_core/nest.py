@@ -15,6 +15,20 @@ class Fields(dict[str, Any]):
     """A named tuple on its way, since its class may not exist in the worker."""
 
 
+class Inner(str):
+    """A name such as "a.b" that stands for a field or a key, rather than for a column of that name."""
+
+
+def split(name: str, known: Sequence[Any]) -> tuple[str | None, str | None]:
+    """The longest known name that a dotted one is or starts with, and what follows it."""
+    head = max(
+        (each for each in known if f"{name}.".startswith(f"{each}.")),
+        key=lambda each: len(str(each)),
+        default=None,
+    )
+    return head, None if head is None or str(head) == name else name[len(str(head)) + 1 :]
+
+
 def leaves(nest: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
     if isinstance(nest, dict | tuple):
         for key, child in nest.items() if isinstance(nest, dict) else enumerate(nest):
@@ -62,8 +76,13 @@ def option_for(option: Any, path: Path) -> Any:
     """A setting given as one value, or as a dict by column. A struct's field may be named as "a.b"."""
     if not isinstance(option, Mapping):
         return option
-    keys = [dotted(path[:length]) for length in range(len(path), 0, -1)] + list(path[:1])
-    return next((option[key] for key in keys if key in option), None)
+    return next((option[key] for key in keys_for(path) if key in option), None)
+
+
+def keys_for(path: Path) -> list[Name]:
+    """The names by which an option can mean this leaf, the nearest first."""
+    parts = (*path[0].split("."), *path[1:]) if path and isinstance(path[0], Inner) else path
+    return [*(dotted(parts[:length]) for length in range(len(parts), 0, -1)), *path[:1]]
 
 
 def names_a_field_of(option: Any, path: Path) -> bool:

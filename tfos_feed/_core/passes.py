@@ -222,7 +222,8 @@ class Schedule:
                 f"Spark calls the job done, but partition {min(sealed.unfinished)} was not fed to its end."
             )
         validation = sealed.form.purpose == "validation"
-        check_enough(sum(sealed.ledger.totals), self.workers, "validation" if validation else "training")
+        what = (sealed.form.extra or "validation") if validation else "training"
+        check_enough(sum(sealed.ledger.totals), self.workers, what)
         sealed.totals, sealed.ledger = tuple(sealed.ledger.totals), None
         log.debug("Pass %d is sealed, with %s rows.", sealed.id, sealed.totals)
         self._nodes.seal(sealed.id, sealed.totals)

@@ -4,7 +4,7 @@ import atexit
 import math
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from types import TracebackType
 from typing import Any
@@ -100,16 +100,27 @@ class TFCluster:
         validation: Any = None,
         cache: bool = False,
         on_report: OnReport | None = None,
+        extra: Mapping[str, Any] | None = None,
     ) -> TrainReport:
         """Feeds an RDD, a DataFrame or a stream, until the workers have returned or wait for more."""
         checks.whole("num_epochs", num_epochs, 0)
         checks.optional_function("on_report", on_report)
         self._check_feeding(feed_timeout, qname)
         stream = streams.is_stream(dataRDD)
-        if stream and (cache or validation is not None):
-            raise ValueError("A stream is one endless pass: it takes neither cache= nor validation=.")
-        held_out = None if validation is None else sources.of(validation, "validation")
-        source = None if stream else sources.of(dataRDD, "dataRDD")
+        if stream and (cache or validation is not None or extra):
+            raise ValueError(
+                "A stream is one endless pass: it takes neither cache= nor validation= nor extra=."
+            )
+        if not (
+            extra is None or (isinstance(extra, Mapping) and all(isinstance(name, str) for name in extra))
+        ):
+            raise TypeError("extra must be a dict from a name to an RDD or a DataFrame.")
+        held_out: dict[str | None, sources.Source] = {
+            name: sources.of(data, f"extra[{name!r}]") for name, data in (extra or {}).items()
+        }
+        if validation is not None:
+            held_out[None] = sources.of(validation, "validation")
+        source: sources.Source | None = None if stream else sources.of(dataRDD, "dataRDD")
         attempts = self._attempts
         self._check_open()
         coordinator = attempts.coordinator
@@ -127,17 +138,15 @@ class TFCluster:
 
     def inference(self, dataRDD: Any, feed_timeout: float = 600, qname: str = "input") -> Any:
         """A lazy RDD with one result for each row, in the rows' order."""
-        from tfos_feed._feeder.inference import score
-
         self._check_feeding(feed_timeout, qname)
-        rdd = dataRDD.rdd if isinstance(sources.of(dataRDD, "dataRDD"), sources.FrameSource) else dataRDD
+        source = sources.of(dataRDD, "dataRDD")
         self._check_open()
         self._attempts.coordinator.leases.in_use = True
         self._wait(lambda now: True)
         coordinator = self._attempts.coordinator
         if coordinator.state.ended or coordinator.feeding.route is None:
             raise ClusterError("All workers have returned, so none is left to score rows.")
-        return rdd.mapPartitions(partial(score, coordinator.feeding.route, qname, feed_timeout))
+        return source.scored((coordinator.feeding.route, qname, feed_timeout))
 
     def shutdown(self, ssc: Any = None, grace_secs: float = 0, timeout: float = 259200) -> list[Any]:
         """Waits for `map_fun` to return, stops every process, and returns the workers' results by rank."""

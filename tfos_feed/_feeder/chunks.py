@@ -58,7 +58,7 @@ def pack(rows: list[Any]) -> Payload:
         raise DataError(f"A row cannot be pickled: {error}") from None
 
 
-def _check_size(nbytes: int) -> None:
+def check_size(nbytes: int) -> None:
     if nbytes > MAX_ROW_BYTES:
         raise DataError(
             f"A row has {nbytes >> 20:,} MiB, and the most for one row is {MAX_ROW_BYTES >> 20} MiB. "
@@ -92,7 +92,7 @@ def _pieces_of(
             piece += part
             weight = scale.weigh(part)
             if weight > MAX_ROW_BYTES:
-                _check_size(max(Scale().weigh([row]) for row in part))
+                check_size(max(Scale().weigh([row]) for row in part))
             if len(part) < step * multiple:
                 yield piece, True, True
                 return
@@ -145,9 +145,7 @@ def of_arrow(
     def cut(table: Any, last: bool) -> Chunk:
         joined = [c.chunk(0) if c.num_chunks == 1 else c.combine_chunks() for c in table.columns]
         content = {
-            name: packing.Binary(array)
-            if from_arrow.is_plain_binary(array)
-            else from_arrow.convert(array, (name,), form.nulls)
+            name: from_arrow.convert(array, (name,), form.rules)
             for name, array in zip(names, joined, strict=True)
         }
         return Chunk(len(table), [content], last, [len(table)])
@@ -159,7 +157,7 @@ def of_arrow(
     for batch in filter(len, batches):
         held.append(batch)
         weights.append(np.broadcast_to(sum(map(from_arrow.row_bytes, batch.columns)), len(batch)))
-        _check_size(int(weights[-1].max()))
+        check_size(int(weights[-1].max()))
         nbytes += int(weights[-1].sum())
         # A chunk is cut a little early, or late, to end where a batch does: joining two is a copy.
         while nbytes >= target * 3 // 4 and sum(map(len, held)) >= workers:

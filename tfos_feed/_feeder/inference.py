@@ -1,7 +1,10 @@
 """The inference task: gives one chunk at a time to a free node, and yields its results."""
 
-from collections.abc import Iterable, Iterator
-from contextlib import ExitStack
+import pickle
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 from tfos_feed._core.messages import Route
@@ -13,9 +16,66 @@ from tfos_feed._wire.transport import LinkError
 from tfos_feed.errors import ClusterError
 
 _CHUNK_BYTES = 1 << 20
+_FIRST_BYTES = 1024
+# Enough rows to show which of a DataFrame's arrays vary in length.
+_FIRST_ARROW_BYTES, _FIRST_ARROW_ROWS = 64 << 10, 64
 
 
-def score(route: Route, qname: str, feed_timeout: float, rows: Iterable[Any]) -> Iterator[Any]:
+def score_rows(route: Route, qname: str, feed_timeout: float, rows: Iterable[Any]) -> Iterator[Any]:
+    """For `mapPartitions`."""
+    with _scorer(route, qname, feed_timeout, _FIRST_BYTES) as scorer:
+        for part, _ in chunks.lists_of(rows, 1, iter(lambda: scorer.target, None)):
+            if part:
+                yield from scorer.score(chunks.pack(part)).open()
+
+
+def score_arrow(
+    route: Route, qname: str, feed_timeout: float, heading: Any, batches: Iterable[Any]
+) -> Iterator[Any]:
+    """For `mapInArrow`. Each chunk's results are one row, for `open_results`."""
+    import numpy as np
+    import pyarrow as pa
+
+    from tfos_feed._columns import from_arrow, packing
+    from tfos_feed._columns.tables import Table
+
+    with _scorer(route, qname, feed_timeout, _FIRST_ARROW_BYTES) as scorer:
+        most = _FIRST_ARROW_ROWS
+        for batch in batches:
+            sizes = np.broadcast_to(sum(map(from_arrow.row_bytes, batch.columns)), len(batch))
+            chunks.check_size(int(sizes.max(initial=0)))
+            start, ends = 0, np.cumsum(sizes)
+            while start < len(batch):
+                fitting = int(np.searchsorted(ends, ends[start] - sizes[start] + scorer.target, "right"))
+                count = min(max(fitting - start, 1), most)
+                scorer.target = int(sizes[start : start + count].sum()) if count == most else scorer.target
+                stream = Table.stream(batch.slice(start, count))
+                results = scorer.score(Payload.of(packing.Deferred(Table, (heading, stream))))
+                yield pa.record_batch([pa.array([pickle.dumps(results, 5)], pa.binary())], ["results"])
+                start, most = start + count, sys.maxsize
+
+
+def open_results(row: Any) -> list[Any]:
+    return list(pickle.loads(row[0]).open())
+
+
+@dataclass
+class _Sized:
+    """Results may be far larger than their rows, so the next chunk is sized by both."""
+
+    request: Callable[[Payload], Payload]
+    most: int
+    target: int
+
+    def score(self, payload: Payload) -> Payload:
+        results = self.request(payload)
+        room = self.most / max(payload.nbytes, results.nbytes)
+        self.target = max(1, min(int(self.target * min(room, 16)), _CHUNK_BYTES))
+        return results
+
+
+@contextmanager
+def _scorer(route: Route, qname: str, feed_timeout: float, first_bytes: int) -> Iterator[_Sized]:
     with ExitStack() as stack:
         driver, *nodes = (
             stack.enter_context(Manager(address, route.key, route.patience))
@@ -43,12 +103,4 @@ def score(route: Route, qname: str, feed_timeout: float, rows: Iterable[Any]) ->
                 if results is not None:
                     return results
 
-        # Results may be far larger than their rows, so the next chunk is sized by both.
-        target = [1024]
-        for part, _ in chunks.lists_of(rows, 1, iter(lambda: target[0], None)):
-            if part:
-                payload = chunks.pack(part)
-                results = request(payload)
-                room = min(route.chunk_bytes, _CHUNK_BYTES) / max(payload.nbytes, results.nbytes)
-                target[0] = max(1, min(int(target[0] * min(room, 16)), _CHUNK_BYTES))
-                yield from results.open()
+        yield _Sized(request, min(route.chunk_bytes, _CHUNK_BYTES), first_bytes)

@@ -9,8 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from tfos_feed._columns import arrays
-from tfos_feed._core.messages import Nulls
+from tfos_feed._columns import arrays, casts
+from tfos_feed._columns.layouts import Column
+from tfos_feed._core.messages import Rules
 from tfos_feed._host import gpus
 from tfos_feed.errors import DataError
 
@@ -138,13 +139,15 @@ def score(
 
     for whole in filter(len, batches):
         model = _load(reference)
-        widest = int(np.max(sum(from_arrow.row_bytes(whole.column(position)) for position, _, _ in feeds)))
+        widest = int(
+            np.max(sum(from_arrow.row_bytes(whole.column(position), True) for position, _, _ in feeds))
+        )
         rows = max(_SLICE_BYTES // widest // batch_size, 1) * batch_size
         for start in range(0, len(whole), rows):
             batch = whole.slice(start, rows)
             given = {
                 tensor: _fit(
-                    from_arrow.convert(batch.column(at), (column,), Nulls()),
+                    from_arrow.convert(batch.column(at), (column,), Rules()),
                     column,
                     tensor,
                     model.signature.inputs[tensor],
@@ -157,15 +160,17 @@ def score(
             yield pa.RecordBatch.from_arrays([*batch.columns[: len(kept)], *results], names)
 
 
-def _fit(values: np.ndarray, column: str, tensor: str, spec: Spec) -> np.ndarray:
+def _fit(values: Column, column: str, tensor: str, spec: Spec) -> np.ndarray:
     dtype, shape = spec
     problem = f"Column {column!r} does not fit the tensor {tensor!r}, a {dtype} of shape {shape}"
+    values = arrays.dense(values)
     if arrays.is_ragged(values):
         raise DataError(f"{problem}: its arrays differ in length.")
+    values = arrays.plain(values)
     if dtype == "string":
         cast = values if arrays.is_text(values) or not values.size else None
     else:
-        cast = arrays.exactly(values, np.dtype(dtype), rounding=True)
+        cast = casts.exactly(values, np.dtype(dtype), rounding=True)
     if cast is None:
         raise DataError(f"{problem}: its values would change.")
     if shape is None or shape[1:].count(None) > 1:

@@ -1,6 +1,6 @@
 """Stripes in the memory that a node shares with its worker, and with the feeders on its host.
 
-Only a stripe's large columns of numbers or binary lie in the slot. The rest of it goes through the sockets.
+Only a stripe's large buffers lie in the slot. The rest of it goes through the sockets.
 """
 
 import errno
@@ -11,7 +11,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from tfos_feed._core import nest
 from tfos_feed._wire import calls
 from tfos_feed._wire.calls import Slot
 from tfos_feed._wire.frames import LARGE, Payload
@@ -47,11 +46,9 @@ class Placed:
     rest: Payload
 
     def open(self, memory: memoryview) -> Any:
-        """Columns that own their values, from memory that is not writable."""
+        """From memory that is not writable, by which a column knows that it has to copy its values."""
         parts = (memory[self.places[n]] if n in self.places else p for n, p in enumerate(self.rest.parts))
-        return nest.transform(
-            lambda _, column: column if column.flags.writeable else column.copy(), Payload(*parts).open()
-        )
+        return Payload(*parts).open()
 
 
 class Room:

@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from tfos_feed._columns import from_rows
 from tfos_feed._core import dealing, options, steps
 from tfos_feed._core.messages import Name, Round
 from tfos_feed._wire.queues import Manager
@@ -33,10 +32,10 @@ def _own(result: Any) -> Any:
 
 
 class Batches:
-    """What the training rows and the validation rows have in common."""
+    """What the training rows, the validation rows and further inputs have in common."""
 
-    def __init__(self, mgr: Manager, qname: str) -> None:
-        self._mgr, self._qname = mgr, qname
+    def __init__(self, mgr: Manager, qname: str, extra: str | None = None) -> None:
+        self._mgr, self._qname, self._extra = mgr, qname, extra
 
     def batches(
         self,
@@ -49,10 +48,13 @@ class Batches:
         fill_null: Any = None,
         dtypes: Any = None,
         pad: Any = None,
+        truncate: Any = None,
     ) -> Iterator[Any]:
         """One pass, as NumPy batches. The first read opens it."""
-        request = Request(batch_size, columns, drop_remainder, shuffle, seed, fill_null, dtypes, pad)
-        shaper = Shaper(request)
+        request = Request(
+            batch_size, columns, drop_remainder, shuffle, seed, fill_null, dtypes, pad, truncate
+        )
+        shaper = Shaper(request, self._warn)
         return (shaper.batch(block) for block in self._read(request, shaper, looking=False))
 
     def dataset(
@@ -67,17 +69,29 @@ class Batches:
         dtypes: Any = None,
         pad: Any = None,
         map: Callable[..., Any] | None = None,
+        truncate: Any = None,
     ) -> Any:
         """The same as a `tf.data.Dataset`; each iteration is one pass. `map` is applied to each row."""
-        request = Request(batch_size, columns, drop_remainder, shuffle, seed, fill_null, dtypes, pad)
+        request = Request(
+            batch_size, columns, drop_remainder, shuffle, seed, fill_null, dtypes, pad, truncate
+        )
         options.optional_function("map", map)
         from tfos_feed._worker.tf_data import source
 
+        link, shaper = self._position.link, Shaper(request, self._warn)
+        if self._scores():
+            return source.build(link, request, shaper, self._read, map)
         self._node._strategies().prepare()
         self._round()
-        return source.build(
-            self._position.link, request, self._read, self._known_steps, map, self._on_training
-        )
+        return source.build(link, request, shaper, self._read, map, self._known_steps, self._on_training)
+
+    def _warn(self, text: str) -> None:
+        """All training workers see the same kind of rows, so one says it."""
+        if not self._position.link.rank or self._position.round is None:
+            self._position.link.warn(text)
+
+    def _scores(self) -> bool:
+        return False
 
     @property
     def _node(self) -> WorkerManager:
@@ -97,7 +111,7 @@ class Batches:
         if self._position.round is None:
             if self._node._rows.scoring.rows_left:
                 raise DataError(
-                    "The driver has called inference(), whose rows are read with next_batch or batches."
+                    "The driver has called inference(), whose rows are read through a feed with train_mode=False."
                 )
             raise DataError("There are no rows: the feed has ended before any call to train().")
         self._position.check_queue(self._qname)
@@ -114,14 +128,36 @@ class Batches:
 
     def _read(self, request: Request, shaper: Shaper, looking: bool) -> Iterator[Block]:
         self._round()
-        yield from as_batches.validation(self._position, request, shaper)
+        yield from as_batches.validation(self._position, request, shaper, self._extra)
 
     def _known_steps(self, request: Request) -> int | None:
-        totals = as_batches.validation_share(self._position, request).totals or ()
+        totals = as_batches.validation_share(self._position, request, self._extra).totals or ()
         return steps.plan(totals, 0, request.batch_size, request.drop_remainder).steps
 
     def _on_training(self) -> None:
         """Called when a dataset has given more than a look."""
+
+
+class _NoSuchInput(KeyError, ValueError):
+    __str__ = Exception.__str__
+
+
+class _Extra(Mapping[str, Batches]):
+    """The further inputs of the current `train` call."""
+
+    def __init__(self, feed: Batches) -> None:
+        self._feed = feed
+
+    def __getitem__(self, name: str) -> Batches:
+        if name not in list(self):
+            raise _NoSuchInput(f"train was given no extra input {name!r}. Its extra inputs are {list(self)}.")
+        return Batches(self._feed._mgr, self._feed._qname, name)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._feed._round().extra)
+
+    def __len__(self) -> int:
+        return len(self._feed._round().extra)
 
 
 class DataFeed(Batches):
@@ -143,6 +179,7 @@ class DataFeed(Batches):
             None if input_mapping is None else [input_mapping[c] for c in sorted(input_mapping)]
         )
         self.validation = Batches(mgr, qname_in)
+        self.extra: Mapping[str, Batches] = _Extra(self.validation)
         self._rows = mgr._rows if isinstance(mgr, WorkerManager) else QueueRows(mgr)
         self._empty_passes = 0
 
@@ -171,12 +208,12 @@ class DataFeed(Batches):
         position.leave(for_good=True)
         return not position.link.terminated and isinstance(position.wait(None), Round)
 
-    def adapt(self, layers: Mapping[Any, Any], *, fill_null: Any = None) -> None:
+    def adapt(self, layers: Mapping[Any, Any], *, fill_null: Any = None, truncate: Any = None) -> None:
         """Adapts Keras preprocessing layers to all rows, with the same state on every worker."""
         from tfos_feed._worker.keras import adapt
 
         self._round()
-        adapt.adapt(self._position, layers, fill_null)
+        adapt.adapt(self._position, layers, fill_null, truncate)
 
     def next_batch(self, batch_size: int) -> Any:
         """Up to `batch_size` rows as they were sent; with an `input_mapping`, a dict of lists."""
@@ -231,12 +268,17 @@ class DataFeed(Batches):
             return
         self._wait_for_work()
         if self._is_scoring():
-            while rows := self._rows.next_batch(request.batch_size, self.qname_in, False):
-                yield shaper.shape(from_rows.convert(rows, request.form("train")))
+            yield from as_batches.scoring(self._node._rows, self.qname_in, request, shaper, looking)
             return
         self._round()
         self._position.batched_by = self
         yield from as_batches.training(self._position, request, shaper, looking)
+
+    def _scores(self) -> bool:
+        if self.train_mode:
+            self._node._strategies().prepare()  # While Spark starts.
+        self._wait_for_work()
+        return self._is_scoring()
 
     def _is_scoring(self) -> bool:
         """After training, a feed of its own with `train_mode=False` is for the rows of `inference`."""

@@ -26,7 +26,7 @@ class TrainCall:
     """The arguments of one `train` call, and what has been learnt of its data. It outlives a restart."""
 
     source: Source
-    validation: Source | None
+    held_out: dict[str | None, Source]  # The further inputs by name, and as None the validation rows.
     qname: str
     num_epochs: int
     feed_timeout: float
@@ -61,7 +61,8 @@ class Feeding(calls.Passes):
     def begin(self, call: TrainCall) -> None:
         with self._state.changed:
             number = self.round.number + 1 if self.round else 1
-            self.round = Round(number, call.qname, call.num_epochs, call.cache, call.stream)
+            extra = tuple(name for name in call.held_out if name is not None)
+            self.round = Round(number, call.qname, call.num_epochs, call.cache, call.stream, extra)
             self._calls[number] = self.round, call
             self.began, self._streamed = self._state.now(), False
             self._state.tell_workers().round(self.round)
@@ -161,9 +162,14 @@ class Feeding(calls.Passes):
     def validation(self, number: int, form: Form) -> tuple[int, Totals]:
         with self._state.changed:
             round_, call = self._calls[number]
-            if call.validation is None:
-                raise DataError("There are no validation rows: give them as train(..., validation=...).")
-            call.validation.check(form)
+            if form.extra not in call.held_out:
+                what, how = (
+                    ("validation", "validation=...")
+                    if form.extra is None
+                    else (repr(form.extra), f"extra={{{form.extra!r}: ...}}")
+                )
+                raise DataError(f"There are no {what} rows: give them as train(..., {how}).")
+            call.held_out[form.extra].check(form)
             kept = self.schedule.validation(round_, form, self._state.now())
             self.advance()
             return kept.id, caller().wait(self._state.changed, lambda: kept.totals or ())
@@ -216,13 +222,13 @@ class Feeding(calls.Passes):
 
     def _start_run(self, chosen: Pass) -> None:
         call = self._calls[chosen.round.number][1]
-        source = call.validation if chosen.form.purpose == "validation" else call.source
-        assert self.route and source
+        source = call.held_out[chosen.form.extra] if chosen.form.purpose == "validation" else call.source
+        assert self.route
         self._streamed = chosen.round.stream
         what = {
             "train": f"epoch {self.epochs_done() + 1}",
             "adapt": "feed.adapt",
-            "validation": "validation rows",
+            "validation": f"{chosen.form.extra or 'validation'} rows",
         }
         self.runs.start(
             chosen, source, self.route, partial(self._start, call, f"feeding {what[chosen.form.purpose]}")

@@ -11,6 +11,7 @@ from typing import Any
 
 from pyspark.sql import types
 
+from tfos_feed._columns import schema
 from tfos_feed._driver.spark import sources
 from tfos_feed._driver.storage.filesystems import Storage
 from tfos_feed._driver.storage.publication import Publication
@@ -108,7 +109,7 @@ def score(
     check_columns(frame, inputs)
     for column in inputs:
         kind = frame.schema[column].dataType
-        if sources.unsupported(kind) or kind.typeName() == "struct":
+        if schema.unsupported(kind) or kind.typeName() == "struct" or "map<" in kind.simpleString():
             raise ValueError(f"Column {column!r} is of type {kind.simpleString()}, which cannot be a tensor.")
     outputs = dict(sorted(outputs.items())) or {name: name for name in sorted(signature.outputs)}
     _check_tensors(signature, inputs, outputs, names if keep_inputs else [])

@@ -1,13 +1,14 @@
 """What `train` was given, as something that can be fed, counted and asked for its columns."""
 
+import pickle
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Protocol
 
+from tfos_feed._columns import schema
 from tfos_feed._core.messages import RUN_PROPERTY, Form, Name, Route
 from tfos_feed._driver.spark.jobs import Job
-from tfos_feed.errors import DataError
 
 
 @dataclass(frozen=True)
@@ -60,6 +61,11 @@ class RDDSource:
 
         return next(iter(self._rdd.map(names_of).take(1)), [])
 
+    def scored(self, scorer: tuple[Route, str, float]) -> Any:
+        from tfos_feed._feeder.inference import score_rows
+
+        return self._rdd.mapPartitions(partial(score_rows, *scorer))
+
 
 class FrameSource:
     def __init__(self, frame: Any) -> None:
@@ -69,13 +75,7 @@ class FrameSource:
 
     def check(self, form: Form) -> None:
         if not form.as_rows:
-            for position in self._positions(form):
-                field = self._fields[position]
-                if problem := unsupported(field.dataType):
-                    raise DataError(
-                        f"Column {field.name!r} is of type {field.dataType.simpleString()}, and {problem} cannot "
-                        "be put into an array. Convert it in Spark, leave it out with columns=, or use next_batch."
-                    )
+            schema.picks(self._fields, form)
 
     def feed(self, task: FeedTask) -> None:
         from tfos_feed._feeder.training import feed_arrow
@@ -86,11 +86,11 @@ class FrameSource:
         sc.setLocalProperty(RUN_PROPERTY, str(task.run))
         key = task.route, task.form
         if key not in self._planned:
-            positions = self._positions(task.form)
-            names = [self._fields[position].name for position in positions]
-            feeding = by_position(self._frame, positions).mapInArrow(
-                partial(feed_arrow, *key, names), "none int"
+            picks = schema.picks(self._fields, task.form)
+            chosen = _plainly_named(self._frame).select(
+                [_inside(_column(pick.position), pick.steps).alias(f"p{n}") for n, pick in enumerate(picks)]
             )
+            feeding = chosen.mapInArrow(partial(feed_arrow, *key, [pick.name for pick in picks]), "none int")
             # One planned RDD serves every pass, so that a shuffle upstream runs once.
             self._planned[key] = feeding._jdf.rdd()
         planned = self._planned[key]
@@ -107,41 +107,62 @@ class FrameSource:
     def columns(self) -> list[Name]:
         return [field.name for field in self._fields]
 
-    def _positions(self, form: Form) -> list[int]:
-        names = self.columns()
-        wanted = names if form.columns is None else form.columns
-        if not wanted:
-            raise DataError("The DataFrame has no columns.")
-        for name in wanted:
-            if name not in names:
-                raise DataError(f"There is no column {name!r}. The DataFrame's columns are {names}.")
-            if names.count(name) > 1:
-                raise DataError(f"The DataFrame has {names.count(name)} columns named {name!r}. Rename them.")
-        return [names.index(name) for name in wanted]
+    def scored(self, scorer: tuple[Route, str, float]) -> Any:
+        """All columns go as Arrow, since it is not known yet how the workers will read them."""
+        from pyspark.sql.functions import udf
+
+        from tfos_feed._columns.tables import Heading
+        from tfos_feed._feeder.inference import open_results, score_arrow
+
+        if not self._fields:
+            return RDDSource(self._frame.rdd).scored(scorer)
+        pickled = udf(lambda value: pickle.dumps(value), "binary", useArrow=False)
+        columns = [
+            (pickled(_column(n)) if schema.unsupported(field.dataType) else _column(n)).alias(f"p{n}")
+            for n, field in enumerate(self._fields)
+        ]
+        heading = Heading(self._fields, _binary_type(self._frame.sparkSession))
+        scoring = partial(score_arrow, *scorer, heading)
+        return (
+            _plainly_named(self._frame)
+            .select(columns)
+            .mapInArrow(scoring, "results binary")
+            .rdd.flatMap(open_results)
+        )
+
+
+def _binary_type(session: Any) -> type:
+    setting = "spark.sql.execution.pyspark.binaryAsBytes"  # From Spark 4.1 on.
+    return bytes if session.conf.isModifiable(setting) and session.conf.get(setting) == "true" else bytearray
+
+
+def _plainly_named(frame: Any) -> Any:
+    """`mapInArrow` cannot resolve dotted or doubled names."""
+    return frame.toDF(*(f"c{position}" for position in range(len(frame.columns))))
+
+
+def _column(position: int) -> Any:
+    from pyspark.sql.functions import col
+
+    return col(f"c{position}")
 
 
 def by_position(frame: Any, positions: list[int]) -> Any:
-    """Selects columns under plain names, as `mapInArrow` cannot resolve dotted or doubled ones."""
-    plain = [f"c{position}" for position in range(len(frame.columns))]
-    return frame.toDF(*plain).select([plain[position] for position in positions])
+    return _plainly_named(frame).select(list(map(_column, positions)))
 
 
-_SUPPORTED = {
-    "boolean", "byte", "short", "integer", "long", "float", "double", "decimal", "string", "char", "varchar",
-    "binary", "date", "timestamp", "timestamp_ntz", "daytimeinterval", "vectorudt",
-}  # fmt: skip
+def _inside(column: Any, steps: tuple[schema.Step, ...]) -> Any:
+    from pyspark.sql.functions import transform
+
+    if not steps:
+        return column
+    (way, name), rest = steps[0], steps[1:]
+    if way == "each":
+        return transform(column, lambda item: _inside(item, rest))
+    return _inside(column.getField(name) if way == "field" else column[name], rest)
 
 
-def unsupported(kind: Any) -> str | None:
-    """The part of a Spark type that has no NumPy form, if there is one."""
-    if kind.typeName() == "array":
-        return unsupported(kind.elementType)
-    if kind.typeName() == "struct" and kind.fields:
-        return next(filter(None, (unsupported(field.dataType) for field in kind.fields)), None)
-    return None if kind.typeName() in _SUPPORTED else str(kind.simpleString())
-
-
-def of(data: Any, argument: str) -> Source:
+def of(data: Any, argument: str) -> RDDSource | FrameSource:
     from pyspark import RDD
     from pyspark.sql import DataFrame
 

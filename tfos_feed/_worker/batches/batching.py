@@ -16,6 +16,19 @@ def join(blocks: list[Block], paths: list[Path]) -> Block:
     return [arrays.concat(parts, path) for path, *parts in zip(paths, *blocks, strict=True)]
 
 
+def as_they_come(blocks: Iterable[Block], paths: Paths, batch_size: int) -> Iterator[Block]:
+    """Full batches, and then the rest."""
+    rest: list[Block] = []
+    for block in blocks:
+        block = join([*rest, block], paths())
+        full = len(block[0]) - len(block[0]) % batch_size
+        yield from (
+            [column[start : start + batch_size] for column in block] for start in range(0, full, batch_size)
+        )
+        rest = [[column[full:] for column in block]] if full < len(block[0]) else []
+    yield from rest
+
+
 def batches(
     blocks: Iterable[Block], paths: Paths, batch_size: int, drop_remainder: bool, plan: Callable[[], Plan]
 ) -> Iterator[tuple[Block, Plan | None]]:

@@ -1,14 +1,15 @@
 """The arguments of `batches` and `dataset`, checked once."""
 
+import numbers
 import sys
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from tfos_feed._core import nest, options, steps
-from tfos_feed._core.messages import Form, Name, Nulls
+from tfos_feed._core.messages import Demand, Form, Name, Rules
 from tfos_feed._core.nest import Path
 
 
@@ -18,18 +19,22 @@ class Declared:
 
     dtype: np.dtype | None = None
     ragged: bool = False
+    sparse: bool = False
 
     @classmethod
     def of(cls, value: Any) -> "Declared":
-        if isinstance(value, str) and value.startswith("ragged"):
-            return cls(cls.of(value.removeprefix("ragged").strip() or None).dtype, ragged=True)
+        if isinstance(value, str) and value.startswith(("ragged", "sparse")):
+            dtype, sparse = cls.of(value[6:].strip() or None).dtype, value.startswith("sparse")
+            if sparse and dtype is not None and (dtype.kind not in "biuf" or dtype == np.float16):
+                raise ValueError(f"dtypes has {value!r}, and a sparse matrix cannot hold that type.")
+            return cls(dtype, ragged=not sparse, sparse=sparse)
         if value is None:
             return cls()
         try:
             dtype = np.dtype(object if str(value) == "string" else getattr(value, "as_numpy_dtype", value))
         except TypeError:
             raise TypeError(
-                f"dtypes must hold dtypes, 'ragged' or such as 'ragged int32', not {value!r}."
+                f"dtypes must hold dtypes, 'ragged', 'sparse' or such as 'ragged int32', not {value!r}."
             ) from None
         return cls(np.dtype(object) if dtype.kind in "SU" else dtype)
 
@@ -44,6 +49,7 @@ class Request:
     fill_null: Any = None
     dtypes: Any = None
     pad: Any = None
+    truncate: Any = None
 
     def __post_init__(self) -> None:
         options.whole("batch_size", self.batch_size, 1)
@@ -56,31 +62,69 @@ class Request:
         for each in _values(self.pad):
             if not (each is None or isinstance(each, bool)):
                 options.whole("pad", each, 1)
+        for name, each in (
+            self.truncate.items() if isinstance(self.truncate, Mapping) else [(None, self.truncate)]
+        ):
+            if each is not None and (
+                isinstance(each, bool) or not isinstance(each, numbers.Integral) or not each
+            ):
+                raise ValueError(
+                    f"truncate{'' if name is None else f' of the column {name!r}'} must be a number of items, "
+                    f"negative for the last ones, not {each!r}."
+                )
+        for name in _keys(self.truncate, self.pad):
+            if (
+                self._is_sparse((name,))
+                and isinstance(self.dtypes, Mapping)
+                and self.names_as_varying((name,))
+            ):
+                raise ValueError(
+                    f"Column {name!r} is declared sparse, so pad and truncate cannot apply to it."
+                )
         self.form("train")
 
-    def form(self, purpose: Any) -> Form:
+    def form(self, purpose: Any, extra: str | None = None) -> Form:
         names = None if self.columns is None else tuple(sorted(set(_names(self.columns)), key=repr))
-        if self.fill_null is None:
-            return Form(purpose, False, names)
-        by_column = [option for option in (self.dtypes, self.pad) if isinstance(option, Mapping)]
-        varying = self.varies(()) or {key: self.varies((key,)) for option in by_column for key in option}
+        sparse = self._is_sparse(()) or {key: self._is_sparse((key,)) for key in _keys(self.dtypes)}
+        varying = self.varies(()) or {
+            k: self.varies((k,)) for k in _keys(self.dtypes, self.pad, self.truncate)
+        }
+        rules = Rules(
+            self.fill_null,
+            None if self.fill_null is None else varying,
+            sparse if any(_values(sparse)) else None,
+        )
         with np.printoptions(threshold=sys.maxsize):
             text = repr(
-                [
-                    sorted(v.items(), key=repr) if isinstance(v, Mapping) else v
-                    for v in (self.fill_null, varying)
-                ]
+                [sorted(v.items(), key=repr) if isinstance(v, Mapping) else v for v in vars(rules).values()]
             )
-        return Form(purpose, False, names, Nulls(self.fill_null, varying), text)
+        return Form(purpose, False, names, rules, text, tuple(self._demands()), extra)
+
+    def _demands(self) -> Iterator[Demand]:
+        for argument in "fill_null", "pad":
+            yield from (Demand(argument, name) for name in _keys(getattr(self, argument)))
+        for name in _keys(self.truncate):
+            yield Demand("truncate", name, "arrays" if self.truncate[name] else None)
+        for name in _keys(self.dtypes):
+            declared = Declared.of(self.dtypes[name])
+            is_number = declared.dtype is not None and declared.dtype != object
+            yield Demand("dtypes", name, "vectors" if declared.sparse else "numbers" if is_number else None)
+
+    def _is_sparse(self, path: Path) -> bool:
+        return Declared.of(nest.option_for(self.dtypes, path)).sparse
 
     def varies(self, path: Path) -> bool:
         """Whether a column's arrays are declared to differ in length."""
-        return Declared.of(nest.option_for(self.dtypes, path)).ragged or bool(nest.option_for(self.pad, path))
+        dtype, pad, truncate = (
+            nest.option_for(each, path) for each in (self.dtypes, self.pad, self.truncate)
+        )
+        return Declared.of(dtype).ragged or bool(pad or truncate)
 
     def names_as_varying(self, path: Path) -> bool:
         """The same, but by the column's name, and not by one value that also stands for the scalars."""
-        dtypes, pad = (option if isinstance(option, Mapping) else None for option in (self.dtypes, self.pad))
-        return replace(self, dtypes=dtypes, pad=pad).varies(path)
+        given = (each if isinstance(each, Mapping) else {} for each in (self.dtypes, self.pad, self.truncate))
+        dtype, pad, truncate = (nest.option_for(each, path) for each in given)
+        return Declared.of(dtype).ragged or bool(pad or truncate)
 
     def rows_for(self, count: int) -> int:
         """The rows that a worker has to take in before it has handed out `count` batches."""
@@ -89,6 +133,10 @@ class Request:
 
 def _values(option: Any) -> list[Any]:
     return list(option.values()) if isinstance(option, Mapping) else [option]
+
+
+def _keys(*options: Any) -> list[Name]:
+    return [key for option in options if isinstance(option, Mapping) for key in option]
 
 
 def _names(columns: Any) -> Iterator[Name]:

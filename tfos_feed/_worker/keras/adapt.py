@@ -7,6 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfos_feed._columns import arrays
+from tfos_feed._columns.layouts import Column
 from tfos_feed._core import nest
 from tfos_feed._core.nest import Path
 from tfos_feed._worker.batches.options import Request
@@ -20,17 +21,19 @@ _BATCH = 2048
 _SKETCH = 100_000  # Up to twice this many values a worker, bin boundaries are those of one process exactly.
 
 
-def adapt(position: Position, layers: Mapping[Any, Any], fill_null: Any) -> None:
+def adapt(position: Position, layers: Mapping[Any, Any], fill_null: Any, truncate: Any) -> None:
     if not isinstance(layers, Mapping) or not layers:
         raise TypeError("feed.adapt takes a dict from a column, or a tuple of columns, to a layer.")
     # A layer that stands under several columns learns from them all.
     learners = {id(layer): _learner(layer) for layer in layers.values()}
     wanted = tuple(list(key) if isinstance(key, tuple) else key for key in layers)
-    request = Request(_BATCH, wanted, fill_null=fill_null)
+    request = Request(_BATCH, wanted, fill_null=fill_null, truncate=truncate)
     shaper = Shaper(request)
     for block in as_batches.training(position, request, shaper, purpose="adapt"):
         if len(block) != len(layers):
-            raise DataError("feed.adapt cannot adapt a layer to a struct: select its fields in Spark.")
+            raise DataError(
+                "feed.adapt cannot adapt a layer to a whole struct or map: name a field or a key, as in 'a.b'."
+            )
         for layer, column, path in zip(layers.values(), block, shaper.paths, strict=True):
             learners[id(layer)].add(column, path)
     for learner in learners.values():
@@ -46,7 +49,8 @@ def _learner(layer: Any) -> Any:
     raise TypeError(f"feed.adapt knows {', '.join(_LEARNERS)}; {type(layer).__name__} is none of them.")
 
 
-def _numbers(column: np.ndarray, path: Path) -> np.ndarray:
+def _numbers(column: Column, path: Path) -> np.ndarray:
+    column = arrays.regular(column)
     if arrays.is_ragged(column) or arrays.is_text(column):
         raise DataError(f"{nest.label(path)} has to hold numbers, or arrays of one length, for this layer.")
     return column.astype(np.float64)
@@ -58,7 +62,7 @@ class _Vocabulary:
         self._lookup = getattr(layer, "_lookup_layer", layer)
         layer.reset_state()
 
-    def add(self, column: np.ndarray, path: Path) -> None:
+    def add(self, column: Column, path: Path) -> None:
         values, wanted = tensors.as_tensor(column, path), tf.as_dtype(self._lookup.vocabulary_dtype)
         if values.dtype != wanted and not (values.dtype.is_integer and wanted.is_integer):
             raise DataError(
@@ -99,7 +103,7 @@ class _Moments:
         # The count, the mean, and the sum of squared deviations.
         self._moments: tuple[int, Any, Any] = 0, 0.0, 0.0
 
-    def add(self, column: np.ndarray, path: Path) -> None:
+    def add(self, column: Column, path: Path) -> None:
         values = _numbers(column, path)
         if values.ndim == 1 and self._layer.axis:
             values = values[:, None]
@@ -137,7 +141,7 @@ class _Quantiles:
         self._layer = layer
         self._values, self._weights = np.empty(0), np.empty(0)
 
-    def add(self, column: np.ndarray, path: Path) -> None:
+    def add(self, column: Column, path: Path) -> None:
         values = _numbers(column, path).ravel()
         self._merge([self.summary(), (values, np.ones(len(values)))])
         if len(self._values) > 2 * _SKETCH:

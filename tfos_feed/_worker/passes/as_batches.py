@@ -5,18 +5,21 @@ from typing import Any
 
 import numpy as np
 
+from tfos_feed._columns import from_rows
 from tfos_feed._core import steps
 from tfos_feed._core.epochs import HEAD, Extent, extent
 from tfos_feed._core.messages import Tally
 from tfos_feed._core.steps import LOOK, Plan
 from tfos_feed._worker.batches import batching, shuffling
 from tfos_feed._worker.batches.options import Request
-from tfos_feed._worker.batches.shaping import Block, Shaper, in_slices
+from tfos_feed._worker.batches.shaping import Block, Shaper
+from tfos_feed._worker.passes.as_rows import ClusterRows
 from tfos_feed._worker.passes.position import Position
 from tfos_feed._worker.passes.share import Interrupted, Share
 from tfos_feed.errors import ClusterError
 
 _SHUFFLE_MEMORY = 8 << 20  # At least; `queue_bytes` where that is more.
+_PATIENCE = 8 << 20
 
 
 class SupersededError(ClusterError):
@@ -63,20 +66,42 @@ def training(
         position.put_down(me)
 
 
-def validation(position: Position, request: Request, shaper: Shaper) -> Iterator[Block]:
-    share = validation_share(position, request)
+def scoring(
+    rows: ClusterRows, qname: str, request: Request, shaper: Shaper, looking: bool
+) -> Iterator[Block]:
+    """A batch is short rather than wait for another chunk. A reader that is `looking` takes no rows."""
+    form, chunk, size = request.form("train"), rows.scoring, request.batch_size
+    while True:
+        if not rows.wait_for_chunk(qname):
+            if looking or not (others := rows.next_batch(size, qname, False)):
+                return
+            yield shaper.shape(from_rows.convert(others, form))
+            continue
+        place = chunk.place
+        for batch in batching.as_they_come(shaper.blocks([chunk.stripe(form)]), lambda: shaper.paths, size):
+            if chunk.place != place or rows.done:  # Another reader has taken rows, or the feed has ended.
+                break
+            chunk.skip(0 if looking else len(batch[0]))
+            place = chunk.place
+            yield [column.copy() for column in batch]  # The columns of a table are not writable.
+        if looking:
+            return
+
+
+def validation(position: Position, request: Request, shaper: Shaper, extra: str | None) -> Iterator[Block]:
+    share = validation_share(position, request, extra)
     try:
         for block, _ in _batches(position, share, request, shaper, lambda: True):
             position.link.tick()
             yield block
     except Interrupted:
         raise SupersededError(
-            "These validation rows are gone, as the workers have entered a later train call."
+            f"These {extra or 'validation'} rows are gone, as the workers have entered a later train call."
         ) from None
 
 
-def validation_share(position: Position, request: Request) -> Share:
-    link, form = position.link, request.form("validation")
+def validation_share(position: Position, request: Request, extra: str | None) -> Share:
+    link, form = position.link, request.form("validation", extra)
     assert position.round
     with link.starving():
         pass_id, totals = link.passes.validation(position.round.number, form)
@@ -95,8 +120,11 @@ def _batches(
     position: Position, share: Share, request: Request, shaper: Shaper, wanted: Callable[[], bool]
 ) -> Iterator[tuple[Block, Plan | None]]:
     link, rank = position.link, position.link.rank or 0
-    stripes = (part for whole in share.stripes(wanted) for part in in_slices(whole, request.batch_size))
-    blocks: Any = map(shaper.shape, stripes)
+    # No further than another worker's queue lets the feeders go, as that one may be waiting for this one.
+    patience = (
+        0 if position.round and position.round.stream else min(link.briefing.queue_bytes // 2, _PATIENCE)
+    )
+    blocks: Any = shaper.blocks(share.stripes(wanted), patience)
 
     def paths() -> Any:
         return shaper.paths

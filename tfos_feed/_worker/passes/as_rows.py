@@ -104,6 +104,17 @@ class ClusterRows(QueueRows):
                 if not self._advance(1, qname, False) and self.wait(qname) == "items":
                     return
 
+    def wait_for_chunk(self, qname: str) -> bool:
+        """Whether rows to score are at hand, rather than the end, an item or a pass."""
+        with self._reading:
+            while not (self.scoring.rows_left or self.done or self._link.terminated):
+                unread = self._reads(qname) and not self._position.batched_by
+                if unread or self.wait(qname) == "items":
+                    return False
+            if self.scoring.rows_left:
+                self._origin = "chunk"
+            return bool(self.scoring.rows_left) and not (self.done or self._link.terminated)
+
     def wait(self, qname: str) -> calls.Work:
         """For more to read."""
         self.scoring.finish(wait=True)

@@ -3,6 +3,8 @@
 import threading
 from typing import Any
 
+from tfos_feed._columns import from_rows
+from tfos_feed._core.messages import Form
 from tfos_feed._wire import calls
 from tfos_feed._wire.frames import Payload
 from tfos_feed._worker.link import Link
@@ -16,7 +18,7 @@ class Scoring:
         self._link = link
         self._changed = threading.Condition()
         self._ticket: int | None = None
-        self._rows: list[Any] = []
+        self._rows: Any = []  # A list, or a DataFrame's table, whose slices are lists.
         self._results: list[Any] = []
         self._handed = 0
         self._scorer = threading.main_thread()
@@ -34,7 +36,22 @@ class Scoring:
             rows = self._rows[self._handed : self._handed + count]
             self._handed += len(rows)
         self._link.tick()
-        return rows
+        return list(rows)
+
+    def stripe(self, form: Form) -> Any:
+        """The rows that are left, as columns. They count as handed out once they are skipped."""
+        if isinstance(self._rows, list):
+            return from_rows.convert(self._rows[self._handed :], form)
+        return self._rows.columns(form, self._handed)
+
+    @property
+    def place(self) -> tuple[int | None, int]:
+        return self._ticket, self._handed
+
+    def skip(self, count: int) -> None:
+        with self._changed:
+            self._handed += count
+        self._link.tick()
 
     def add(self, results: list[Any]) -> None:
         with self._changed:

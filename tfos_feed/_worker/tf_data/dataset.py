@@ -1,7 +1,9 @@
 """A feed's `tf.data.Dataset`, as its user holds it."""
 
+import threading
+import weakref
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import tensorflow as tf
 from tensorflow.python.data.ops.iterator_ops import OwnedIterator
@@ -47,6 +49,53 @@ class _DenseIterator(OwnedIterator):
         return self._build(tensors)
 
 
+class Direct(Protocol):
+    """A feed's batches, with no tf.data in between."""
+
+    def open(self) -> int: ...
+
+    def batch(self, reader: int) -> Any: ...
+
+    def rest(self, reader: int) -> Any:
+        """A dataset of the batches that the reader has left."""
+
+    def finish(self, reader: int) -> object: ...
+
+
+class _DirectIterator(OwnedIterator):
+    """A trip through tf.data costs more than the feed spends on a batch, and a loop in Python needs none.
+
+    It becomes TensorFlow's own iterator when a graph asks for that, and goes on from where it is.
+    """
+
+    def __init__(self, dataset: Any, direct: Direct) -> None:
+        self._feed_dataset, self._direct, self._element_spec = dataset, direct, dataset.element_spec
+        self._reader: int | None = None
+        self._is_direct, self._turn = True, threading.Lock()
+
+    def __getattr__(self, name: str) -> Any:
+        if (
+            name not in ("_iterator_resource", "_flat_output_types", "_flat_output_shapes")
+            or not self._is_direct
+        ):
+            raise AttributeError(name)
+        self._is_direct = False
+        with tf.init_scope():
+            dataset = self._feed_dataset if self._reader is None else self._direct.rest(self._reader)
+            with tf.device(dataset._variant_tensor.device):
+                super().__init__(dataset)
+        return getattr(self, name)
+
+    def __next__(self) -> Any:
+        if not (self._is_direct and tf.executing_eagerly()):
+            return super().__next__()
+        with self._turn:
+            if self._reader is None:
+                self._reader = self._direct.open()
+                weakref.finalize(self, self._direct.finish, self._reader).atexit = False
+            return self._direct.batch(self._reader)
+
+
 def _is_dense(spec: Any) -> bool:
     if type(spec) in (dict, tuple):
         return all(map(_is_dense, spec.values() if type(spec) is dict else spec))
@@ -57,10 +106,16 @@ class FeedDataset(tf.data.Dataset):
     """Knows its number of steps once the rows are counted, and so do the datasets that are made from it."""
 
     def __init__(
-        self, inner: Any, link: Link, steps: Callable[[], int | None] | None, nested: Sequence[Any] = ()
+        self,
+        inner: Any,
+        link: Link,
+        steps: Callable[[], int | None] | None,
+        nested: Sequence[Any] = (),
+        direct: Direct | None = None,
     ) -> None:
         """`nested` are datasets that `inner` makes inside its functions."""
         self._inner, self._link, self._steps, self._nested = inner, link, steps, tuple(nested)
+        self._direct = direct
         super().__init__(inner._variant_tensor)
 
     def _inputs(self) -> list[Any]:
@@ -71,6 +126,8 @@ class FeedDataset(tf.data.Dataset):
         return self._inner.element_spec
 
     def __iter__(self) -> Any:
+        if self._direct and tf.executing_eagerly():
+            return _DirectIterator(self, self._direct)
         if not (_is_dense(self.element_spec) and tf.executing_eagerly()):
             return super().__iter__()
         with tf.device(self._variant_tensor.device):

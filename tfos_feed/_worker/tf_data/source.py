@@ -21,7 +21,7 @@ from tfos_feed._worker.batches.shaping import Block, Shaper
 from tfos_feed._worker.link import Link
 from tfos_feed._worker.passes.as_batches import SupersededError
 from tfos_feed._worker.tf_data.dataset import FeedDataset
-from tfos_feed._worker.tf_data.tensors import BatchLayout, Layout
+from tfos_feed._worker.tf_data.tensors import BatchLayout
 from tfos_feed.errors import DataError
 
 Read = Callable[[Request, Shaper, bool], Any]
@@ -47,34 +47,51 @@ class _ArrayFunction(script_ops.EagerFunc):
 class _Readers:
     """The Python end: a reader for each of tf.data's iterators."""
 
-    def __init__(self, link: Link, request: Request, read: Read, on_training: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        link: Link,
+        request: Request,
+        shaper: Shaper,
+        first: Block,
+        read: Read,
+        on_training: Callable[[], None],
+    ) -> None:
         self._link, self._request, self._read, self._on_training = link, request, read, on_training
         self._open: dict[int, Generator[list[np.ndarray], None, None]] = {}
         self._numbers = itertools.count()
-        self.shaper = shaper = Shaper(request)
-        with contextlib.closing(read(request, shaper, True)) as look:
-            first: Block | None = next(look, None)
-        if first is None:
-            raise DataError("The feed has been stopped, so there is no batch to take a dataset's types from.")
-        layouts = [
-            Layout.of(column, path, shaper.declared(path).ragged, pad)
-            for column, path, pad in zip(first, shaper.paths, shaper.pads, strict=True)
-        ]
-        self.layout = BatchLayout(layouts)
+        self.shaper = shaper
+        self.layout = BatchLayout.of(first, shaper)
         self.next = _ArrayFunction(lambda number: next(self._open[int(number)]))
 
-    def start(self, _: Any) -> Any:
+    def open(self) -> int:
         libc.reuse_freed_memory()  # TensorFlow turns that off whenever it makes a generator dataset.
         number = next(self._numbers)
         self._open[number] = self._arrays(stacks.is_peeking())
-        return np.int64(number)
+        return number
+
+    def batch(self, reader: int) -> Any:
+        made = map(tf.constant, next(self._open[reader]), self.layout.types)
+        return self.shaper.build(self.layout.tensors(list(made)))
+
+    def rest(self, reader: int) -> Any:
+        return self.batches_of(tf.constant(reader, tf.int64)).with_options(_options())
+
+    def batches_of(self, reader: Any) -> Any:
+        def next_batch(number: Any) -> Any:
+            return self.shaper.build(self.layout.tensors(self.next.tensors(number, self.layout.types)))
+
+        # In the caller's thread, as waking another costs more than the batch. StopIteration ends this map.
+        numbers = tf.data.Dataset.from_tensors(reader).repeat()
+        return _MapDataset(
+            numbers, _plain(next_batch), use_inter_op_parallelism=False, preserve_cardinality=False
+        )
 
     def finish(self, number: Any) -> Any:
         self._open.pop(int(number)).close()
         return np.int64(0)
 
     def _arrays(self, looking: bool) -> Generator[list[np.ndarray], None, None]:
-        shaper, count = Shaper(self._request, like=self.shaper), 0
+        shaper, count = Shaper(self._request, self.shaper.warn, self.shaper), 0
         try:
             with contextlib.closing(self._read(self._request, shaper, looking)) as blocks:
                 for count, block in enumerate(blocks, 1):
@@ -93,33 +110,30 @@ class _Readers:
 def build(
     link: Link,
     request: Request,
+    shaper: Shaper,
     read: Read,
-    steps: Callable[[Request], int | None],
     per_row: Callable[..., Any] | None,
-    on_training: Callable[[], None],
+    steps: Callable[[Request], int | None] | None = None,
+    on_training: Callable[[], None] = lambda: None,
 ) -> FeedDataset:
-    readers = _Readers(link, request, read, on_training)
-
-    def next_batch(number: Any) -> Any:
-        arrays = readers.next.tensors(number, readers.layout.types)
-        return readers.shaper.build(readers.layout.tensors(arrays))
-
-    def batches_of(number: Any) -> Any:
-        # In the caller's thread, as waking another costs more than the batch. StopIteration ends this map.
-        numbers = tf.data.Dataset.from_tensors(number).repeat()
-        return _MapDataset(
-            numbers, _plain(next_batch), use_inter_op_parallelism=False, preserve_cardinality=False
-        )
+    """Rows that are scored have no `steps`."""
+    with contextlib.closing(read(request, shaper, True)) as look:
+        first: Block | None = next(look, None)
+    if first is None:
+        if steps:
+            raise DataError("The feed has been stopped, so there is no batch to take a dataset's types from.")
+        return FeedDataset(tf.data.Dataset.range(0), link, None)  # The others have had all rows.
+    readers = _Readers(link, request, shaper, first, read, on_training)
 
     # A reader's number. This is the one kind of dataset that says when its iterator is dropped.
     opened = _GeneratorDataset(
         tf.constant(0),
-        _plain(lambda nothing: tf.numpy_function(readers.start, [nothing], tf.int64)),
+        _plain(lambda nothing: tf.numpy_function(lambda _: np.int64(readers.open()), [nothing], tf.int64)),
         _plain(lambda number: number),
         _plain(lambda number: tf.numpy_function(readers.finish, [number], tf.int64)),
         tf.TensorSpec(None, tf.int64),
     )
-    dataset = opened.take(1).flat_map(_plain(batches_of))
+    dataset = opened.take(1).flat_map(_plain(lambda reader: readers.batches_of(reader)))
     nested: list[Any] = []
 
     def map_rows(*batch: Any) -> Any:
@@ -129,6 +143,13 @@ def build(
 
     if per_row:
         dataset = dataset.flat_map(_plain(map_rows))
+    direct = None if per_row else readers
+    return FeedDataset(
+        dataset.with_options(_options()), link, lambda: steps(request) if steps else None, nested, direct
+    )
+
+
+def _options() -> Any:
     # tf.data must not read ahead of the count, unless the user asks for it.
     options = tf.data.Options()
     options.experimental_optimization.inject_prefetch = False
@@ -137,7 +158,7 @@ def build(
     # The tuner's thread can miss the word to stop, and the end of a pass then waits for it, for up to a minute.
     options.autotune.enabled = False
     options.experimental_distribute.auto_shard_policy = tf.data.experimental.AutoShardPolicy.OFF
-    return FeedDataset(dataset.with_options(options), link, lambda: steps(request), nested)
+    return options
 
 
 def _map_rows(function: Callable[..., Any], batch: tuple[Any, ...], batch_size: int) -> Any:

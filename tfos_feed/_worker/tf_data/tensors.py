@@ -1,4 +1,7 @@
-"""A column as tensors. A dataset's types are fixed by its first rows, and every later batch is held to them."""
+"""A column as tensors. A dataset's types are fixed by its first rows, and every later batch is held to them.
+
+A batch crosses into TensorFlow as few flat arrays, and the graph gives them their shapes.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -8,11 +11,56 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tfos_feed._columns import arrays
+from tfos_feed._columns import arrays, casts
+from tfos_feed._columns.layouts import OBJECT, Column, Sparse, Text, buffers_of
 from tfos_feed._core import nest
 from tfos_feed._core.nest import Path
 from tfos_feed._worker.batches import shaping
 from tfos_feed.errors import DataError
+
+_STRING_TYPES = [tf.string, tf.int64, tf.int64]
+
+
+def _string_arrays(text: Text) -> list[np.ndarray]:
+    """One buffer, and where each value lies: a Python object for each would cost ten times as much."""
+    offsets, data = buffers_of(text.array)
+    offsets = offsets.astype(np.int64, copy=False)
+    return [casts.objects([data.tobytes()]), offsets[:-1], offsets[1:] - offsets[:-1]]
+
+
+def _shaped(tensor: Any, *shape: int | None) -> Any:
+    """A graph does not know the shape of what comes from Python."""
+    return tensor if tf.executing_eagerly() else tf.ensure_shape(tensor, shape)
+
+
+def _strings(given: Iterator[Any]) -> Any:
+    buffer, starts, lengths = (_shaped(next(given), size) for size in (1, None, None))
+    return tf.raw_ops.Substr(input=buffer, pos=starts, len=lengths)
+
+
+@dataclass(frozen=True)
+class SparseLayout:
+    dtype: np.dtype
+    size: int
+    group = None
+
+    @property
+    def types(self) -> list[Any]:
+        return [tf.int64, tf.as_dtype(self.dtype), tf.int64]
+
+    def arrays(self, column: Sparse) -> list[np.ndarray]:
+        pairs = np.empty((len(column.indices.items), 2), np.int64)
+        pairs[:, 0], pairs[:, 1] = (
+            np.repeat(np.arange(len(column)), column.indices.lengths),
+            column.indices.items,
+        )
+        return [pairs, column.values.items, np.array([len(column), self.size], np.int64)]
+
+    def tensor(self, given: Iterator[Any]) -> Any:
+        pairs, values, shape = _shaped(next(given), None, 2), _shaped(next(given), None), next(given)
+        return tf.SparseTensor(
+            pairs, values, shape if tf.executing_eagerly() else tf.stack([shape[0], self.size])
+        )
 
 
 @dataclass(frozen=True)
@@ -22,32 +70,21 @@ class Layout:
     varying: int  # How many axes after the batch's differ from row to row.
     inner: tuple[int, ...]  # The axes after those.
     pad: int | bool | None
+    text: str | None  # The kind of Arrow's values, if they come as such.
 
-    @classmethod
-    def of(
-        cls, column: np.ndarray, path: Path, all_ragged: bool = False, pad: int | bool | None = None
-    ) -> "Layout":
-        varying = 0
-        while arrays.is_ragged(column) or (column.ndim > 1 and (all_ragged or (pad and not varying))):
-            varying, column = varying + 1, arrays.unnest(column, path)[1]
-        if column.dtype == object and column.size and not arrays.is_text(column):
-            raise DataError(
-                f"{nest.label(path)} holds {shaping.misfit(column, np.dtype(np.float64))!r}, which no tensor type "
-                f"holds exactly. Cast it in Spark, or round decimals with "
-                f"{nest.how_to_set('dtypes', path, repr('float64'))}."
-            )
-        return cls(path, column.dtype, varying, column.shape[1:], pad)
+    @property
+    def group(self) -> str | None:
+        """Columns of single values in one group can cross as one array."""
+        is_single = not (self.varying or self.inner or self.pad)
+        return (self.text or (None if self.dtype == OBJECT else self.dtype.name)) if is_single else None
 
     @property
     def types(self) -> list[Any]:
         """Of the arrays from `arrays`. Dates and times are counts of their unit since 1970."""
-        values = (
-            tf.string
-            if self.dtype == object
-            else tf.int64
-            if self.dtype.kind in "mM"
-            else tf.as_dtype(self.dtype)
-        )
+        if self.text:
+            return [*_STRING_TYPES, *[tf.int64] * (1 if self.pad else self.varying)]
+        kind = self.dtype.kind
+        values = tf.string if kind == "O" else tf.int64 if kind in "mM" else tf.as_dtype(self.dtype)
         return [values] if self.pad else [values] + [tf.int64] * self.varying
 
     @cached_property
@@ -55,59 +92,69 @@ class Layout:
         """What a column is like if it can go to TensorFlow as it is."""
         return None if self.dtype.kind in "OmM" else (self.dtype, self.inner, self.varying)
 
-    def arrays(self, column: np.ndarray) -> list[np.ndarray]:
-        """The values, and for a ragged tensor the lengths along each varying axis."""
-        if (column.dtype, column.shape[1:], 0) == self._ready:
+    def arrays(self, column: Column) -> list[np.ndarray]:
+        """The values, and for a ragged tensor the offsets along each varying axis."""
+        if type(column) is np.ndarray and (column.dtype, column.shape[1:], 0) == self._ready:
             return [column]
-        lengths, items = [], column
+        offsets, items = [], column
         for _ in range(self.varying):
-            if items.size and items.ndim == 1 and not arrays.is_ragged(items):
+            if len(items) and not arrays.is_ragged(items) and items.ndim == 1:
                 raise self._other_shape(items)
-            each, items = arrays.unnest(items, self.path) if len(items) else (np.zeros(0, np.int64), items)
-            lengths.append(each)
+            items = arrays.as_ragged(items)
+            offsets.append(items.offsets if arrays.is_ragged(items) else np.zeros(1, np.int64))
+            items = items.items if arrays.is_ragged(items) else items
+        items = self.values(items)
+        if self.pad:
+            for axis in reversed(range(self.varying)):
+                items = arrays.pad_items(items, np.diff(offsets[axis]), True if axis else self.pad, self.path)
+            offsets = [np.array(items.shape, np.int64)] if self.text else []
+        return [*(_string_arrays(items) if self.text else [items]), *offsets]
+
+    def values(self, items: Column) -> Column:
+        if self.text and type(items) is Text and items.shape[1:] == self.inner:
+            return items
         if not len(items):
             items = np.empty((0, *self.inner), self.dtype)
-        if items.dtype != self.dtype or items.shape[1:] != self.inner or self.dtype == object:
+        elif type(items) is not np.ndarray or (items.dtype, items.shape[1:], 0) != self._ready:
             items = self._fitted(items)
-        if self.dtype.kind in "mM":
-            items = items.astype(np.int64)
-        if not self.pad:
-            return [items, *lengths]
-        for axis in reversed(range(self.varying)):
-            width = True if axis else self.pad
-            items = shaping.pad_items(items, lengths[axis], width, self.path)
-        return [items]
+        if self.text:
+            return Text.of_objects(self.text, items)
+        return items.astype(np.int64) if self.dtype.kind in "mM" else items
 
     def tensor(self, given: Iterator[Any]) -> Any:
         """Takes its own from the tensors of a whole batch."""
-        values = next(given)
+        values = _strings(given) if self.text else next(given)
         if self.pad:
+            values = tf.reshape(values, next(given)) if self.text else values
             width = None if self.pad is True else self.pad
-            return tf.ensure_shape(values, [None, width, *[None] * (self.varying - 1), *self.inner])
-        values.set_shape([None, *self.inner])
-        lengths = [tf.ensure_shape(next(given), [None]) for _ in range(self.varying)]
-        return tf.RaggedTensor.from_nested_row_lengths(values, lengths, validate=False) if lengths else values
+            return _shaped(values, None, width, *[None] * (self.varying - 1), *self.inner)
+        values = tf.reshape(values, [-1, *self.inner]) if self.text and self.inner else values
+        values = _shaped(values, None, *self.inner)
+        for offsets in reversed([_shaped(next(given), None) for _ in range(self.varying)]):
+            values = tf.RaggedTensor.from_row_splits(values, offsets, validate=False)
+        return values
 
-    def _fitted(self, items: np.ndarray) -> np.ndarray:
-        if arrays.is_ragged(items) and len({row.shape for row in items}) == 1:
-            lengths, inner = arrays.unnest(items, self.path)
-            items = arrays.renest(inner, lengths)
+    def _fitted(self, items: Column) -> np.ndarray:
+        items = arrays.regular(items)
         if arrays.is_ragged(items) or items.shape[1:] != self.inner:
             raise self._other_shape(items)
-        wrong_kind = items.size and (self.dtype == object) != arrays.is_text(items)
-        fitted = None if wrong_kind else arrays.exactly(items, self.dtype)
+        items = arrays.plain(items)
+        if items.dtype == self.dtype != OBJECT:
+            return items
+        wrong_kind = items.size and (self.dtype == OBJECT) != arrays.is_text(items)
+        fitted = None if wrong_kind else casts.exactly(items, self.dtype)
         if fitted is None:
             wider = nest.how_to_set(
-                "dtypes", self.path, repr("float64" if items.dtype == object else items.dtype.name)
+                "dtypes", self.path, repr("float64" if items.dtype == OBJECT else items.dtype.name)
             )
             raise DataError(
-                f"{nest.label(self.path)} was {'text' if self.dtype == object else self.dtype} in the first rows, "
-                f"and a later row holds {shaping.misfit(items, self.dtype)!r}. Declare its type, as in {wider}."
+                f"{nest.label(self.path)} was {'text' if self.dtype == OBJECT else self.dtype} in the first rows, "
+                f"and a later row holds {casts.misfit(items, self.dtype)!r}. Declare its type, as in {wider}."
             )
         return fitted
 
-    def _other_shape(self, items: np.ndarray) -> DataError:
-        rows = items if arrays.is_ragged(items) else items[:1]
+    def _other_shape(self, items: Column) -> DataError:
+        rows = arrays.plain(items if arrays.is_ragged(items) else items[:1])
         shape = next((np.shape(row) for row in rows if np.shape(row) != self.inner), "()")
         return DataError(
             f"{nest.label(self.path)} had the shape {self.inner} in the first rows, and a later row has {shape}. "
@@ -115,33 +162,70 @@ class Layout:
         )
 
 
-class BatchLayout:
-    """Each array costs the same to hand to TensorFlow, so columns of single numbers go as one for each dtype."""
+def _layout_of(column: Column, path: Path, all_ragged: bool = False, pad: int | bool | None = None) -> Any:
+    if isinstance(column, Sparse):
+        return SparseLayout(column.values.items.dtype, int(column.sizes[0]))
+    varying = 0
+    # An axis inside empty arrays has not shown its length.
+    while arrays.is_ragged(column) or (
+        column.ndim > 1
+        and (all_ragged or (pad and not varying) or (not len(column) and 0 in column.shape[1:]))
+    ):
+        varying, column = varying + 1, arrays.unnest(column)[1]
+    if column.dtype == OBJECT and column.size and not arrays.is_text(column):
+        if arrays.holds_arrays(column.reshape(-1)):
+            raise DataError(f"{nest.label(path)} holds arrays that differ in their number of axes.")
+        raise DataError(
+            f"{nest.label(path)} holds {casts.misfit(column, np.dtype(np.float64))!r}, which no tensor type "
+            f"holds exactly. Cast it in Spark, or round decimals with "
+            f"{nest.how_to_set('dtypes', path, repr('float64'))}."
+        )
+    return Layout(path, column.dtype, varying, column.shape[1:], pad, getattr(column, "kind", None))
 
-    def __init__(self, layouts: list[Layout]) -> None:
-        groups: dict[object, list[tuple[int, Layout]]] = {}
+
+class BatchLayout:
+    """Each array costs the same to hand to TensorFlow, so columns of single values go as one for each dtype."""
+
+    def __init__(self, layouts: list[Any]) -> None:
+        groups: dict[object, list[tuple[int, Any]]] = {}
         for place, layout in enumerate(layouts):
-            single = not (layout.varying or layout.inner or layout.pad or layout.dtype == object)
-            groups.setdefault(layout.dtype.name if single else place, []).append((place, layout))
+            groups.setdefault(layout.group or place, []).append((place, layout))
         self._groups = list(groups.values())
         self.types = [kind for group in self._groups for kind in group[0][1].types]
+
+    @classmethod
+    def of(cls, first: shaping.Block, shaper: shaping.Shaper) -> "BatchLayout":
+        columns = zip(first, shaper.paths, shaper.pads, strict=True)
+        return cls([_layout_of(c, path, shaper.declared(path).ragged, pad) for c, path, pad in columns])
 
     def arrays(self, block: shaping.Block) -> list[np.ndarray]:
         made = []
         for group in self._groups:
-            own = [array for place, layout in group for array in layout.arrays(block[place])]
-            made += own if len(group) == 1 else [np.array(own)]
+            place, first = group[0]
+            if len(group) == 1:
+                made += first.arrays(block[place])
+            elif first.text:
+                made += _string_arrays(Text.join([layout.values(block[place]) for place, layout in group]))
+            else:
+                made.append(np.array([layout.arrays(block[place])[0] for place, layout in group]))
         return made
 
     def tensors(self, made: list[Any]) -> list[Any]:
         """A tensor for each column, from the tensors that `arrays` has become."""
         given, tensors = iter(made), {}
         for group in self._groups:
-            own = given if len(group) == 1 else iter(tf.unstack(next(given), len(group)))
-            tensors.update({place: layout.tensor(own) for place, layout in group})
+            place, first = group[0]
+            if len(group) == 1:
+                tensors[place] = first.tensor(given)
+                continue
+            if first.text:
+                rows = tf.raw_ops.Split(axis=0, value=_strings(given), num_split=len(group))
+            else:
+                rows = tf.raw_ops.Unpack(value=_shaped(next(given), len(group), None), num=len(group))
+            tensors.update({place: row for (place, _), row in zip(group, rows, strict=True)})
         return [tensors[place] for place in sorted(tensors)]
 
 
-def as_tensor(column: np.ndarray, path: Path) -> Any:
-    layout = Layout.of(column, path)
+def as_tensor(column: Column, path: Path) -> Any:
+    layout = _layout_of(column, path)
     return layout.tensor(map(tf.constant, layout.arrays(column), layout.types))

@@ -1,0 +1,296 @@
+"""Ragged arrays, strings, vectors and maps: the same values however the rows are cut, dealt and read."""
+
+import numpy as np
+import pyarrow as pa
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from pyspark.ml.linalg import SparseVector, Vectors, VectorUDT
+from pyspark.sql import Row, types
+from pyspark.sql.pandas.types import to_arrow_type
+from random_tables import Table, rows_of
+from values import unbatch
+
+from tfos_feed import DataError, testing
+from tfos_feed._columns import from_rows, schema, sizes, tables
+from tfos_feed._core import dealing, nest
+from tfos_feed._feeder import chunks
+from tfos_feed._wire.shared_memory import Room
+from tfos_feed._worker.batches import batching, shuffling
+from tfos_feed._worker.batches.options import Request
+from tfos_feed._worker.batches.shaping import Shaper
+
+
+def arrow_of(rows, struct):
+    def stored(value):
+        if isinstance(value, dict):
+            return [(key, stored(child)) for key, child in value.items()]
+        if hasattr(value, "toArray"):
+            return VectorUDT().serialize(value)
+        if isinstance(value, list):
+            return list(map(stored, value))
+        return tuple(map(stored, value)) if isinstance(value, tuple) else value
+
+    arrays = [pa.array([stored(r[n]) for r in rows], to_arrow_type(f.dataType)) for n, f in enumerate(struct)]
+    return pa.record_batch(arrays, struct.names)
+
+
+def stripes_of(partitions, form, struct=None, workers=1, chunk_bytes=1 << 20):
+    """By rank."""
+    shares, ledger = [[] for _ in range(workers)], dealing.Ledger(workers)
+    for number, rows in enumerate(partitions):
+        source = chunks.of_rows(rows, form, workers, chunk_bytes)
+        if struct:
+            picks, batch = schema.picks(struct.fields, form), arrow_of(rows, struct)
+            names = [pick.name for pick in picks]
+            picked = pa.record_batch([tables.inside(batch[p.position], p.steps) for p in picks], names)
+            source = chunks.of_arrow([picked], names, form, workers, chunk_bytes)
+        for chunk in source:
+            cursor = ledger.tail(number, len(rows)) if chunk.last else 0
+            for rank, share in enumerate(shares):
+                count, payload = chunk.stripe(*dealing.stripe(chunk.rows, rank, workers, cursor), Room())
+                share += [payload.open()] if count else []
+    return shares
+
+
+def blocks_of(stripes, request, shaper, patience=1 << 20):
+    blocks = shaper.blocks(stripes, patience)
+    if request.shuffle:
+        blocks = shuffling.shuffled(blocks, lambda: shaper.paths, request.shuffle, np.random.default_rng(0))
+    return batching.as_they_come(blocks, lambda: shaper.paths, request.batch_size)
+
+
+def batches(partitions, struct=None, size=2, patience=1 << 20, **options):
+    request = Request(size, **options)
+    shaper, [stripes] = Shaper(request), stripes_of(partitions, request.form("train"), struct)
+    return [shaper.batch(block) for block in blocks_of(stripes, request, shaper, patience)]
+
+
+def tensors(stripes, request):
+    import tensorflow as tf
+
+    from tfos_feed._worker.tf_data.tensors import BatchLayout
+
+    shaper, layout = Shaper(request), None
+    for block in blocks_of(stripes, request, shaper):
+        layout = layout or BatchLayout.of(block, shaper)
+        yield shaper.build(layout.tensors(list(map(tf.constant, layout.arrays(block), layout.types))))
+
+
+@given(
+    st.integers(0, 2**32), st.booleans(), st.integers(1, 3), st.integers(1, 4), st.sampled_from([0, 1, 3, 50])
+)
+@settings(max_examples=300)
+def test_values_do_not_depend_on_how_rows_are_cut_dealt_and_read(seed, has_schema, workers, size, shuffle):
+    table = Table.of(seed, width=3)
+    options, expected = table.reading([row for rows in table.partitions for row in rows], has_schema)
+    request, struct = Request(size, shuffle=shuffle, **options), table.schema if has_schema else None
+    shares = stripes_of(table.partitions, request.form("train"), struct, workers, [1, 200, 1 << 20][seed % 3])
+    shapers = [Shaper(request) for _ in shares]
+    made = [
+        s.batch(block) for s, own in zip(shapers, shares, strict=True) for block in blocks_of(own, request, s)
+    ]
+    assert rows_of(made) == expected
+    assert rows_of(batch for own in shares for batch in tensors(own, request)) == expected
+    if has_schema:
+        assert len({tuple((c.dtype, c.ndim) for _, c in nest.leaves(batch)) for batch in made}) == 1
+
+
+def one_column(kind):
+    return types.StructType().add("x", kind)
+
+
+def values_of(partitions, kind=None, **options):
+    rows = [[Row(x=value) for value in values] for values in partitions]
+    return batches(rows, kind and one_column(kind), columns="x", **options)
+
+
+FLOATS, STRINGS = types.ArrayType(types.FloatType()), types.ArrayType(types.StringType())
+
+
+@pytest.mark.parametrize("first", [[[], []], [None, None]])
+def test_a_schema_decides_the_type_and_rank_of_empty_and_null_partitions(first):
+    partitions, kind = [first, [[[1, 2]], [[3, 4], [5, 6]]], first], types.ArrayType(FLOATS)
+    made = values_of(partitions, kind, pad=3, fill_null=0)
+    assert [(batch.dtype, batch.shape) for batch in made] == [(np.float32, (2, 3, 2))] * 3
+    [alone] = values_of([first], kind, pad=3, fill_null=0)
+    assert (alone.dtype, alone.shape) == (np.float32, (2, 3, 0))
+    [text] = values_of([first], STRINGS, pad=2, fill_null="?")
+    assert text.tolist() == [["", ""]] * 2
+
+
+@pytest.mark.parametrize("kind", [FLOATS, None])
+def test_a_null_array_is_filled_alike_wherever_the_partitions_are_cut(kind):
+    def read(*partitions, **options):
+        return [
+            row for batch in values_of(partitions, kind, fill_null=7, **options) for row in unbatch(batch)
+        ]
+
+    assert read([None], [[1, 2]], [None]) == read([None, [1, 2], None]) == [[7, 7], [1, 2], [7, 7]]
+    assert read([[1], [1, 2]], [[3], None]) == read([[1], [1, 2], [3], None]) == [[1], [1, 2], [3], []]
+    with pytest.raises(DataError, match=r"'x' has nulls.*differ in length.*dtypes=\{'x': 'ragged'\}"):
+        read([[3], None], [[1, 2]])
+    with pytest.raises(DataError, match=r"'x' is null in all the first rows.*dtypes=\{'x': 'ragged'\}"):
+        read([None], [[1, 2]], patience=0)
+
+
+@pytest.mark.parametrize("kind", [STRINGS, None])
+def test_truncate_comes_before_pad(kind):
+    tokens = [[["a", "b", "c"], ["d"], []]]
+    assert unbatch(*values_of(tokens, kind, size=3, truncate=2)) == [["a", "b"], ["d"], []]
+    assert unbatch(*values_of(tokens, kind, size=3, truncate={"x": -2}, pad=2)) == [
+        ["b", "c"],
+        ["d", ""],
+        ["", ""],
+    ]
+
+
+def test_arrays_that_differ_in_shape_or_rank_stay_whole():
+    for shapes in [(2, 3, 3), (4, 1, 3), (2, 3, 3)], [(2, 3), (2, 3, 3), (1, 2)]:
+        images = [np.arange(np.prod(shape), dtype=np.uint8).reshape(shape) for shape in shapes]
+        for partitions in [images], [[image] for image in images]:
+            for got, sent in zip(*values_of(partitions, size=3), images, strict=True):
+                np.testing.assert_array_equal(got, sent, strict=True)
+
+
+WIDE = 1 << 18
+
+
+@pytest.mark.parametrize("kind", [VectorUDT(), None])
+def test_memory_follows_the_stored_values_of_sparse_vectors(kind):
+    rows = [Row(x=Vectors.sparse(WIDE, {n: 1.0, WIDE - 1: 2.0})) for n in range(3000)]
+    for dtypes, most in ("sparse float32", 200_000), (None, 4 * 8 * WIDE):
+        request = Request(4, dtypes=dtypes)
+        [stripes] = stripes_of([rows], request.form("train"), kind and one_column(kind))
+        assert len(stripes) < 5 and sum(sizes.of_column(stripe["x"]) for stripe in stripes) < 200_000
+        assert sizes.of_column(*next(Shaper(request).blocks(stripes))) <= most
+    [batch] = batches([rows], kind and one_column(kind), 3000, columns="x", dtypes="sparse float32")
+    assert (type(batch).__name__, batch.shape, batch.dtype, batch.nnz) == (
+        "csr_array",
+        (3000, WIDE),
+        "float32",
+        6000,
+    )
+
+
+def test_a_wide_vector_that_is_read_dense_gets_one_warning(no_leaks, caplog):
+    def main(args, ctx):
+        feed = ctx.get_data_feed()
+        return [sum(len(batch["narrow"]) for batch in feed.batches(2, **options)) for options in args]
+
+    rows = [{"wide": Vectors.sparse(WIDE, {n: 1.0}), "narrow": Vectors.sparse(9, {})} for n in range(5)]
+    assert testing.run_in_process(main, [{"dtypes": {"wide": "sparse"}}], rows) == [5] and not caplog.messages
+    assert testing.run_in_process(main, [{}, {}], rows, 2) == [5, 5]
+    [warning] = caplog.messages
+    assert "262,144" in warning and "dtypes={'wide': 'sparse'}" in warning
+
+
+def unchecked_vector(size, indices):
+    vector = SparseVector(99, [], [])
+    vector.size, vector.indices, vector.values = size, np.array(indices, np.int32), np.ones(len(indices))
+    return vector
+
+
+SPARSE = {"dtypes": {"x": "sparse"}}
+POINT = types.StructType().add("a", "long")
+BY_NUMBER = types.MapType(types.ByteType(), types.LongType())
+
+
+@pytest.mark.parametrize("has_schema", [True, False])
+@pytest.mark.parametrize(
+    ("kind", "values", "options", "message"),
+    [
+        (VectorUDT(), [unchecked_vector(3, [3])], {}, "'x' has a sparse vector with an index beyond"),
+        (VectorUDT(), [unchecked_vector(3, [-1])], SPARSE, "'x' has a sparse vector with an index beyond"),
+        (
+            VectorUDT(),
+            [unchecked_vector(3, [2, 1])],
+            SPARSE,
+            "'x' has a sparse vector whose indices do not rise",
+        ),
+        (
+            VectorUDT(),
+            [Vectors.dense(1, 2), Vectors.sparse(3, {})],
+            SPARSE,
+            "'x' has vectors of size 2 and of size 3",
+        ),
+        (VectorUDT(), [Vectors.dense(1, 2)], {**SPARSE, "columns": ["x"]}, "'x' is declared sparse.*stacked"),
+        (VectorUDT(), [None], {**SPARSE, "fill_null": 0}, "'x' is null in all the first rows"),
+        (FLOATS, [[1.0]], SPARSE, "'x' holds no ML vectors"),
+        (types.LongType(), [1], {"truncate": {"x": 2}}, "'x' holds no arrays, so truncate"),
+        (types.StringType(), ["a"], {"dtypes": {"x": "int64"}}, "'x' holds text"),
+        (FLOATS, [[1.0]], {"truncate": {"y": 2}}, "truncate names the column 'y'"),
+        (FLOATS, [[1.0]], {"truncate": {"y": 2}, "columns": "x"}, "no column 'y'"),
+        (POINT, [Row(a=1)], {"columns": "x.b"}, r"no column 'x\.b'.*\['a'\]"),
+        (POINT, [Row(a=1)], {"columns": "x.a.b"}, r"no column 'x\.a\.b'.*no field or key 'b'"),
+        (BY_NUMBER, [{1: 1}], {"columns": "x.2"}, r"'x\.2' has a null.*fill_null=\{'x\.2'"),
+    ],
+)
+def test_bad_input_is_a_data_error_that_names_the_column(has_schema, kind, values, options, message):
+    with pytest.raises(DataError, match=message):
+        batches([[Row(x=value) for value in values]], one_column(kind) if has_schema else None, **options)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"truncate": {"x": 0}}, "truncate of the column 'x'"),
+        ({"truncate": 1.5}, "truncate must be"),
+        ({**SPARSE, "pad": {"x": 3}}, "'x' is declared sparse"),
+        ({"dtypes": "sparse string"}, "cannot hold that type"),
+    ],
+)
+def test_options_that_cannot_apply_are_refused_at_once(options, message):
+    with pytest.raises(ValueError, match=message):
+        Request(1, **options)
+
+
+@pytest.mark.parametrize("has_schema", [True, False])
+def test_a_column_of_exactly_that_name_wins_and_a_structs_options_reach_its_fields(has_schema):
+    struct = types.StructType().add("s", types.StructType().add("a", "long").add("b", "long"))
+    struct.add("s.a", "long").add("m", BY_NUMBER)
+    rows = [Row(**{"s": Row(a=1, b=2), "s.a": 3, "m": {7: 8}})]
+    [got] = batches(
+        [rows], struct if has_schema else None, columns=("s.a", "s.b", "m.7"), dtypes={"s": "int8"}
+    )
+    assert [(column.tolist(), column.dtype) for column in got] == [
+        ([3], "int64"),
+        ([2], "int8"),
+        ([8], "int64"),
+    ]
+
+
+def test_only_the_named_keys_of_an_rdds_dicts_are_looked_at():
+    stripe = from_rows.convert([{"m": {"k": 1, "other": object}}], Request(1, "m.k").form("train"))
+    assert list(stripe) == ["m.k"] and stripe["m.k"].tolist() == [1]
+
+
+def test_a_string_that_is_not_utf_8_is_a_data_error():
+    batch = pa.record_batch([pa.array([b"caf\xe9"]).view(pa.string())], ["x"])
+    with pytest.raises(DataError, match="'x' has a string that is not UTF-8"):
+        list(chunks.of_arrow([batch], ["x"], Request(1).form("train"), 1, 1 << 20))
+
+
+def test_a_null_number_is_not_filled_with_text_in_a_partition_of_only_nulls():
+    with pytest.raises(DataError, match=r"'x' has a null.*another type"):
+        values_of([[None]], types.LongType(), fill_null="?")
+
+
+@pytest.mark.parametrize("eager_first", [0, 2])
+def test_a_graph_and_a_loop_in_python_get_the_same_tensors_from_one_iterator(no_leaks, eager_first):
+    import tensorflow as tf
+
+    def main(args, ctx):
+        dataset = ctx.get_data_feed().dataset(2, dtypes={"v": "sparse"})
+        iterator, in_graph = iter(dataset), tf.function(lambda it: next(it), autograph=False)
+        mixed = [*(next(iterator) for _ in range(eager_first)), in_graph(iterator), *iterator]
+        for batch in mixed:
+            tf.nest.map_structure(
+                lambda s, t: s.is_compatible_with(t) or pytest.fail(), dataset.element_spec, batch
+            )
+        return [rows_of(each) for each in (mixed, dataset, dataset.map(lambda batch: batch))]
+
+    rows = [{"id": n, "h": [n] * (n % 3), "v": Vectors.sparse(2, {n % 2: n})} for n in range(9)]
+    assert (
+        testing.run_in_process(main, None, rows, 3) == [[r | {"v": list(r["v"].toArray())} for r in rows]] * 3
+    )

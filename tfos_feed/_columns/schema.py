@@ -1,0 +1,130 @@
+"""What a DataFrame's schema says of the columns that are asked for. Types are Spark's own objects."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tfos_feed._core import nest
+from tfos_feed._core.demands import Content, check_demands
+from tfos_feed._core.messages import Form, Name
+from tfos_feed._core.nest import Path
+from tfos_feed.errors import DataError
+
+_TEXT = {"string", "char", "varchar", "binary"}
+_WHOLE = {"byte": 8, "short": 16, "integer": 32, "long": 64}
+_SUPPORTED = {
+    *_TEXT, *_WHOLE, "boolean", "float", "double", "decimal", "date", "timestamp", "timestamp_ntz",
+    "daytimeinterval", "vectorudt",
+}  # fmt: skip
+
+Step = tuple[str, Any]  # ("field", a name), ("key", a value), or ("each", None) for the items of an array.
+
+
+@dataclass(frozen=True)
+class Pick:
+    """A column, or something inside one."""
+
+    name: Name
+    position: int
+    steps: tuple[Step, ...]
+    kind: Any  # Of the values at the end of the steps.
+
+
+def picks(fields: Sequence[Any], form: Form) -> list[Pick]:
+    """Raises DataError if the form cannot be served."""
+    wanted = [field.name for field in fields] if form.columns is None else form.columns
+    if not wanted:
+        raise DataError("The DataFrame has no columns.")
+    chosen = [_find(fields, name) for name in wanted]
+    contents: dict[Path, Content] = {}
+    for pick in chosen:
+        if problem := unsupported(pick.kind):
+            raise DataError(
+                f"Column {pick.name!r} is of type {pick.kind.simpleString()}, and {problem} cannot be put into "
+                "an array. Convert it in Spark, leave it out with columns=, or use next_batch."
+            )
+        contents |= dict(_contents(pick.kind, (pick.name,), ("each", None) in pick.steps))
+    for name in check_demands(form, contents):
+        _find(fields, name)
+    return chosen
+
+
+def unsupported(kind: Any) -> str | None:
+    """The part of a Spark type that has no NumPy form, if there is one."""
+    inner = [child for _, child in _children(kind)]
+    if inner and (kind.typeName() != "struct" or len(set(kind.names)) == len(inner)):
+        return next(filter(None, map(unsupported, inner)), None)
+    return None if kind.typeName() in _SUPPORTED else str(kind.simpleString())
+
+
+def _children(kind: Any) -> list[tuple[Path, Any]]:
+    match kind.typeName():
+        case "array":
+            return [((), kind.elementType)]
+        case "map":
+            return [(("keys",), kind.keyType), (("values",), kind.valueType)]
+        case "struct":
+            return [((field.name,), field.dataType) for field in kind.fields]
+    return []
+
+
+def _contents(kind: Any, path: Path, listed: bool) -> Iterator[tuple[Path, Content]]:
+    name = kind.typeName()
+    for step, child in _children(kind):
+        yield from _contents(child, (*path, *step), listed or name != "struct")
+    if name in _SUPPORTED:
+        vectors = name == "vectorudt"
+        yield path, Content(arrays=listed or vectors, vectors=vectors and not listed, text=name in _TEXT)
+
+
+def _find(fields: Sequence[Any], name: Name) -> Pick:
+    names = [field.name for field in fields]
+    if isinstance(name, int) and -len(names) <= name < len(names):
+        return Pick(name, name % len(names), (), fields[name].dataType)
+    head, rest = nest.split(str(name), names)
+    if head is None:
+        raise DataError(f"There is no column {name!r}. The DataFrame's columns are {names}.")
+    if names.count(head) > 1:
+        raise DataError(f"The DataFrame has {names.count(head)} columns named {head!r}. Rename them.")
+    position = names.index(head)
+    try:
+        steps, kind = _inside(fields[position].dataType, rest)
+    except LookupError as error:
+        raise DataError(f"There is no column {name!r}: {error.args[0]}") from None
+    return Pick(nest.Inner(name) if steps else name, position, steps, kind)
+
+
+def _inside(kind: Any, name: str | None) -> tuple[tuple[Step, ...], Any]:
+    if name is None:
+        return (), kind
+    step: Step
+    match kind.typeName():
+        case "array":
+            step, inner, rest = ("each", None), kind.elementType, name
+        case "struct":
+            head, rest = nest.split(name, kind.names)  # type: ignore[assignment]
+            if kind.names.count(head) != 1:
+                raise LookupError(f"its struct has the fields {kind.names}.")
+            step, inner = ("field", head), kind[head].dataType
+        case "map":
+            inner = kind.valueType
+            # A key may have dots in it, unless something can lie inside its value.
+            has_parts = any(word in inner.simpleString() for word in ("struct<", "map<"))
+            key, rest = name.split(".", 1) if has_parts and "." in name else (name, None)  # type: ignore[assignment]
+            step = "key", _key(key, kind.keyType)
+        case _:
+            raise LookupError(f"a value of type {kind.simpleString()} has no field or key {name!r}.")
+    steps, found = _inside(inner, rest)
+    return (step, *steps), found
+
+
+def _key(text: str, kind: Any) -> str | int:
+    if kind.typeName() in _TEXT - {"binary"}:
+        return text
+    bits = _WHOLE.get(kind.typeName())
+    if bits and text.removeprefix("-").isdecimal() and -(1 << bits - 1) <= int(text) < 1 << bits - 1:
+        return int(text)
+    raise LookupError(
+        f"its map's keys are of type {kind.simpleString()}, and {text!r} is none. Only strings and whole "
+        "numbers can be named."
+    )

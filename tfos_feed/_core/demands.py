@@ -1,0 +1,51 @@
+"""Whether the options that name a column can apply to it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from tfos_feed._core import nest
+from tfos_feed._core.messages import Form, Name
+from tfos_feed._core.nest import Path
+from tfos_feed.errors import DataError
+
+
+@dataclass(frozen=True)
+class Content:
+    arrays: bool
+    vectors: bool
+    text: bool
+
+
+def check_demands(form: Form, contents: Mapping[Path, Content | None]) -> list[Name]:
+    """None is a column that has shown only nulls. Returns names that are not read, but have to exist."""
+    unread = []
+    for demand in form.demands:
+        named = {path: each for path, each in contents.items() if demand.name in nest.keys_for(path)}
+        known = [each for each in named.values() if each]
+        label = nest.label((demand.name,))
+        if not named and form.columns is None:
+            raise DataError(
+                f"{demand.argument} names the column {demand.name!r}. The columns are "
+                f"{[nest.dotted(path) for path in contents]}."
+            )
+        if not named and demand.needs in ("arrays", "vectors"):
+            unread.append(demand.name)
+        if not known or len(known) < len(named):
+            continue
+        if demand.needs == "arrays" and not any(each.arrays for each in known):
+            raise DataError(f"{label} holds no arrays, so {demand.argument} cannot apply to it.")
+        if demand.needs == "vectors" and not any(each.vectors for each in known):
+            raise DataError(f"{label} holds no ML vectors, so dtypes cannot declare it sparse.")
+        if (
+            demand.needs == "numbers"
+            and len(known) == 1
+            and known[0].text
+            and _is_nearest(demand.name, form, *named)
+        ):
+            raise DataError(f"{label} holds text, so dtypes cannot make numbers of it. Convert it in Spark.")
+    return unread
+
+
+def _is_nearest(name: Name, form: Form, path: Path) -> bool:
+    """An entry for a field overrides that for its struct."""
+    return nest.option_for({d.name: d.name for d in form.demands if d.argument == "dtypes"}, path) == name
