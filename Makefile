@@ -4,7 +4,7 @@ BIN := $(abspath $(VENV))/bin
 export PATH := $(BIN):$(PATH)
 MNIST := out/mnist/csv
 
-.PHONY: help setup java demo test test-examples test-cluster test-oldest lint bench bench-train bench-more bench-faults soak clean
+.PHONY: help setup java demo test test-examples test-cluster test-oldest lint bench bench-train bench-order bench-more bench-faults soak clean
 
 help: ## List these targets
 	@grep -E '^[a-z-]+:.*## ' Makefile | sed -E 's/:.*## /\t/' | expand -t 15
@@ -50,6 +50,9 @@ bench: setup ## Measure the feed beside Spark's bare scan and TensorFlowOnSpark
 
 bench-train: setup ## Measure a training step on two workers, beside its limit and the stock strategy
 	$(BIN)/python benchmarks/train.py $(ARGS)
+
+bench-order: setup ## Measure a full shuffle and a checkpoint's pause, and resume 20 killed runs
+	$(BIN)/python benchmarks/order.py $(ARGS)
 
 bench-more: setup ## Measure where the time goes, scaling, memory, start-up, storage and scoring
 	$(BIN)/python benchmarks/breakdown.py

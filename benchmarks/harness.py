@@ -14,8 +14,9 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "tests/support")
 import faults
 import leaks
 import programs
+import resuming
 
-__all__ = ["faults", "leaks", "programs", "spark_and_leak_check"]
+__all__ = ["faults", "leaks", "programs", "resuming", "spark_and_leak_check"]
 
 
 @contextlib.contextmanager

@@ -17,12 +17,13 @@ import time
 import weakref
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import common
 import harness
-from harness import faults, programs
+from harness import faults, programs, resuming
 
 from tfos_feed import ClusterError, FeedTimeoutError, TFCluster, WorkerDiedError, WorkerError
 
@@ -59,6 +60,23 @@ HARMLESS = [
     "scoring after a short pass",
     "several train calls",
 ]
+RESUMED = "killed at a random step, and resumed"
+
+
+def killed_and_resumed(sc: Any, rng: random.Random, folder: str) -> None:
+    """Every row is trained on once in each epoch, and after a shuffle the model is that of an undisturbed run."""
+    rows, shuffle = 600, rng.choice([0, 50, True, True])
+    data, how = (
+        sc.range(rows, numSlices=rng.choice([1, 3, 10])),
+        {"shuffle": shuffle, "seed": rng.randrange(99)},
+    )
+    workers, cache = [rng.randint(1, 3) for _ in range(2)], shuffle is not True and rng.random() < 0.5
+    report = resuming.run(sc, data, folder, workers, [rng.randrange(2 * rows)], cache=cache, **how)
+    counts, digest = report.results[0]
+    assert counts == [2] * rows and all(epoch.exact for epoch in report.epochs)
+    if shuffle is True:
+        undisturbed = TFCluster.run(sc, programs.read_ids, {"batch_size": resuming.GLOBAL_BATCH, **how}, 1)
+        assert digest == resuming.digest_of(undisturbed.train(data, 2))
 
 
 def one_cluster(sc: Any, rng: random.Random, name: str, folder: str) -> float | None:
@@ -167,17 +185,19 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--clusters", type=int, default=100)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--only", default="", help="the faults with this in their name")
     args = parser.parse_args()
     rng, results, began = random.Random(args.seed), defaultdict(list), time.monotonic()
     logging.getLogger("tfos_feed").setLevel(logging.CRITICAL)
     os.environ["TFOS_HEARTBEAT_TIMEOUT"] = "3"
     with harness.spark_and_leak_check() as (sc, check):
         for number in range(args.clusters):
-            name = rng.choice([*FAULTS, *HARMLESS])
+            name = rng.choice([each for each in [*FAULTS, *HARMLESS, RESUMED] if args.only in each])
             print(number, name, flush=True)
             faulthandler.dump_traceback_later(90, exit=True)  # A hang ends the soak, with all stacks.
             with tempfile.TemporaryDirectory() as folder:
-                results[name].append(one_cluster(sc, rng, name, folder))
+                run = killed_and_resumed if name == RESUMED else partial(one_cluster, name=name)
+                results[name].append(run(sc, rng, folder=folder))
             check.assert_nothing_left()
         faulthandler.cancel_dump_traceback_later()
     table = [

@@ -14,7 +14,7 @@ def main_fun(args: None, ctx: Any) -> list[np.ndarray]:
     import keras
     import tensorflow as tf
 
-    feed, strategy, checkpoints = ctx.get_data_feed(), ctx.strategy(), ctx.checkpoint_callback()
+    feed, strategy, checkpoints = ctx.get_data_feed(), ctx.strategy(), ctx.checkpoint_callback(every_steps=10)
     batch_size = GLOBAL_BATCH // ctx.num_workers
     keras.utils.set_random_seed(0)
     with strategy.scope():
@@ -41,6 +41,7 @@ def main_fun(args: None, ctx: Any) -> list[np.ndarray]:
         error.reset_state()
         for batch in dataset:
             distributed_step(batch)
+            checkpoints.step()
         ctx.report({"epoch": epoch + 1, "error": error.result()})  # Every worker asks for the result.
         checkpoints.save(epoch + 1)
     return model.get_weights()

@@ -63,7 +63,7 @@ def main_fun(folder: str, ctx: Any) -> float:
         "dtypes": {"words": "sparse float32"},
         **OPTIONS,
     }
-    dataset = feed.dataset(256, shuffle=5000, **reading)
+    dataset = feed.dataset(256, shuffle=True, **reading)
     model.fit(dataset, epochs=feed.num_epochs, shuffle=False, verbose=2 * ctx.is_chief)
     with ctx.output_dir(folder) as local:
         model.save(f"{local}/model.keras")

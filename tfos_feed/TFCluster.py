@@ -36,6 +36,7 @@ def run(
     before_restart: Callable[[Any], object] | None = None,
     checkpoint_dir: str | os.PathLike[str] | None = None,
     resume: bool | None = None,
+    min_workers: int | None = None,
 ) -> TFCluster:
     """Starts `num_executors` nodes, each of which runs `map_fun(tf_args, ctx)` in a process of its own.
 
@@ -62,5 +63,6 @@ def run(
         before_restart=before_restart,
         checkpoint_dir=None if checkpoint_dir is None else os.fspath(checkpoint_dir),
         resume=resume,
+        min_workers=min_workers,
     )
     return start(sc, map_fun, tf_args, options)

@@ -18,7 +18,7 @@ from tfos_feed._driver.coordinator.monitor import Coordinator, Site
 from tfos_feed._driver.spark.sources import FeedTask
 from tfos_feed._driver.storage.checkpoints import Checkpoints
 from tfos_feed._driver.storage.filesystems import Storage
-from tfos_feed._feeder import chunks, training
+from tfos_feed._feeder import training
 from tfos_feed._feeder.task import Task
 from tfos_feed._node.manager import Node
 from tfos_feed._node.shared_memory import SharedMemory
@@ -40,9 +40,7 @@ class _ListSource:
 
     def feed(self, task: FeedTask) -> None:
         task.partitions_left(task.run, 1)
-        training.deal(
-            task.route, Task(task.run, 0), chunks.of_rows(self._rows, task.form, 1, task.route.chunk_bytes)
-        )
+        training.deal_rows(task.route, Task(task.run, 0), task.form, self._rows)
 
     def count(self) -> int:
         return len(self._rows)
@@ -57,6 +55,7 @@ def run(map_fun: Callable[[Any, Any], Any], tf_args: Any, rows: list[Any], num_e
     with contextlib.ExitStack() as stack:
         folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="tfos_feed-"))
         checkpoints = Checkpoints(storage, os.path.join(folder, "checkpoints"))
+        stack.callback(checkpoints.release)
         coordinator = Coordinator(Site(None, options, b"", storage, checkpoints, patience=_FOR_EVER), 0)
         stack.callback(coordinator.abort, "map_fun has ended.")
         events = stack.enter_context(Manager(coordinator.address, coordinator.key)).proxy(calls.Members)

@@ -184,6 +184,20 @@ def test_click_through_has_the_vocabularies_of_one_process_and_serves_strings(sp
 
 
 @pytest.mark.example
+def test_mnist_learns_from_digits_that_are_sorted_by_label(tmp_path):
+    python(MNIST / "mnist_data_setup.py", "--output", "data", cwd=tmp_path)
+    images, labels = (lines_in(tmp_path / "data/csv/train" / name) for name in ("images", "labels"))
+    order = np.lexsort(labels.T)
+    for name, values in ("images", images), ("labels", labels):
+        np.savetxt(tmp_path / f"{name}.csv", values[order], "%d", ",")
+    held_out = ["--test_images", "data/csv/test/images", "--test_labels", "data/csv/test/labels"]
+    given = ["--cluster_size", 2, "--images", "images.csv", "--labels", "labels.csv", "--model", "m"]
+    done = python(MNIST / "mnist_spark.py", *given, *held_out, cwd=tmp_path)
+    print(done.stdout)
+    assert accuracy(done) >= 94
+
+
+@pytest.mark.example
 def test_the_recommender_learns_from_every_kind_of_column(tmp_path):
     # Without any one of its five columns, the best is 81%.
     assert accuracy(python(EXAMPLES / "recommender.py", tmp_path, cwd=tmp_path)) > 95

@@ -8,6 +8,8 @@ import faults
 import numpy as np
 import psutil
 import pytest
+import resuming
+from leaks import wait_until
 from programs import first_time, linear_model, read_ids, regression_rows
 
 from tfos_feed import TFCluster, WorkerDiedError, WorkerError
@@ -79,6 +81,48 @@ def test_a_killed_worker_and_a_lost_executor_end_with_the_weights_of_an_undistur
         assert driver.wait(180) == 0, (tmp_path / "log").read_text()[-6000:]
 
 
+def go_on_without_an_executor(sc, folder):
+    def give_one_up(error):
+        executor = min(sc._jsc.sc().getExecutorIds().mkString(",").split(","))
+        assert sc._jsc.sc().killExecutor(executor)  # Spark asks for none in its place.
+        wait_until(lambda: len(sc._jsc.sc().statusTracker().getExecutorInfos()) == 2, 60)
+
+    options = {"max_restarts": 1, "min_workers": 1, "before_restart": give_one_up, "reservation_timeout": 20}
+    args = {
+        "rows": 600,
+        "kills": [300],
+        "folder": folder,
+        "options": {"shuffle": True},
+        "every": {"every_steps": 3},
+    }
+    cluster = TFCluster.run(
+        sc, resuming.count_rows, args, 2, checkpoint_dir=f"{folder}/checkpoints", **options
+    )
+    report = cluster.train(sc.range(600), 1)
+    assert (
+        [counts for counts, _ in report.results] == [[1] * 600]
+        and report.restarts == 1
+        and report.resumed_step
+    )
+
+
+def test_a_restart_goes_on_with_fewer_workers_when_an_executor_does_not_come_back(no_leaks, tmp_path):
+    with faults.own_driver(tmp_path, go_on_without_an_executor, faults.TWO_EXECUTORS) as driver:
+        assert driver.wait(180) == 0, (tmp_path / "log").read_text()[-6000:]
+    assert "going on with 1 of 2 workers" in (tmp_path / "log").read_text()
+
+
+def test_a_second_job_on_a_folder_is_refused_until_the_first_has_ended(sc, viewfs):
+    def start():
+        return TFCluster.run(sc, read_ids, {"batch_size": 4}, 1, checkpoint_dir=viewfs[0])
+
+    with start() as first:
+        with pytest.raises(ValueError, match="is in use by another job"):
+            start()
+        first.train(sc.range(9))
+    assert start().train(sc.range(9)).finished and not os.listdir(viewfs[1])
+
+
 def count_up(args, ctx):
     """A custom loop whose whole model is one counter of rows."""
     import tensorflow as tf
@@ -109,7 +153,7 @@ def test_submitting_again_resumes_but_never_silently_from_another_run(sc, tmp_pa
         submit(size=2)
     with pytest.raises(WorkerError, match="from a different model"):
         submit(size=2, resume=True)
-    assert json.loads((folder / "epoch-000003/manifest.json").read_text())["format"] == 1
+    assert json.loads((folder / "epoch-000003/manifest.json").read_text())["format"] == 2
     (folder / "epoch-000003/state.npz").write_bytes(b"damaged")
     report = submit()
     assert (report.results, report.resumed_from, len(report.epochs)) == ([[50]], 2, 3)

@@ -1,6 +1,7 @@
 """Promise 10: every way of reading a real table gives the values of `collect()`."""
 
 import datetime as dt
+import itertools
 import os
 import time
 from decimal import Decimal
@@ -23,14 +24,17 @@ def frame_of(spark, table):
 
 
 def collected(spark, frame):
-    """`collect()` does not keep the order of a map's keys, which is the same in all maps that come from Python."""
-    [(keys,)] = spark.createDataFrame([(dict.fromkeys(KEYS, 0),)]).selectExpr("map_keys(_1)").collect()
+    """`collect()` does not keep the order of a map's keys, so Spark is asked for that of each set of keys."""
+    maps = [(dict.fromkeys(keys, 0),) for count in range(4) for keys in itertools.permutations(KEYS, count)]
+    found = spark.createDataFrame(maps, "m map<string, int>").selectExpr("map_keys(m)").collect()
+    orders = {frozenset(keys): keys for (keys,) in found}
+    assert all(orders[frozenset(keys)] == keys for (keys,) in found)
 
     def ordered(value):
         if isinstance(value, Row):
             return Row(**{name: ordered(child) for name, child in value.asDict().items()})
         if isinstance(value, dict):
-            return {key: ordered(value[key]) for key in keys if key in value}
+            return {key: ordered(value[key]) for key in orders[frozenset(value)]}
         return list(map(ordered, value)) if isinstance(value, list) else value
 
     return list(map(ordered, frame.collect()))

@@ -9,6 +9,7 @@ from programs import read_ids
 
 from tfos_feed import testing
 from tfos_feed._worker.batches import shuffling
+from tfos_feed._worker.batches.shuffling import Space
 
 
 def blocks_of(sizes):
@@ -28,7 +29,8 @@ def test_memory_is_bounded_in_a_full_shuffle_of_objects(tmp_path):
     blocks = ([np.array([bytes([n]) * 1000] * 2, object)] for n in range(200))
     rng = np.random.default_rng(0)
     out = [
-        block[0] for block in shuffling.fully_shuffled(blocks, lambda: [()], 400, 40_000, str(tmp_path), rng)
+        block[0]
+        for block in shuffling.fully_shuffled(blocks, lambda: [()], 400, Space(40_000, str(tmp_path)), rng)
     ]
     assert (
         sorted(row[0] for rows in out for row in rows) == sorted([*range(200)] * 2)
@@ -39,7 +41,9 @@ def test_memory_is_bounded_in_a_full_shuffle_of_objects(tmp_path):
 def test_a_full_shuffle_mixes_rows_that_do_not_fit_in_memory(tmp_path):
     rng = np.random.default_rng(0)
     blocks = list(
-        shuffling.fully_shuffled(blocks_of([1000] * 20), lambda: [()], 20_000, 20_000, str(tmp_path), rng)
+        shuffling.fully_shuffled(
+            blocks_of([1000] * 20), lambda: [()], 20_000, Space(20_000, str(tmp_path)), rng
+        )
     )
     out = np.concatenate([block[0] for block in blocks])
     assert sorted(out) == list(range(20_000)) and max(block[0].nbytes for block in blocks) <= 20_000

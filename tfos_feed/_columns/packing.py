@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from tfos_feed._columns import arrays
-from tfos_feed._columns.layouts import Column, Gaps, Ragged, Sparse, Text, buffers_of, owned
+from tfos_feed._columns.layouts import Column, Gaps, Ragged, Rows, Sparse, Text, buffers_of, owned
 from tfos_feed._wire.shared_memory import Room
 
 
@@ -22,7 +22,7 @@ class Deferred:
         return self.function, self.arguments
 
 
-def rows_of(pieces: Sequence[tuple[Column, slice]], room: Room) -> Any:
+def rows_of(pieces: Sequence[tuple[Column, Rows]], room: Room) -> Any:
     """One column of a stripe, from the pieces of a column that it has rows in."""
     first = pieces[0][0]
     if isinstance(first, np.ndarray):

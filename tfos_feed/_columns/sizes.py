@@ -76,7 +76,14 @@ class Scale:
 
 def of_column(column: Column | None) -> int:
     if isinstance(column, np.ndarray):
-        return Scale().weigh(column.ravel().tolist()) if column.dtype == object else column.nbytes
+        if column.dtype != object or not column.size:
+            return column.nbytes
+        values = column.ravel().tolist()
+        return (
+            column.nbytes + sum(map(len, values))
+            if type(values[0]) in (str, bytes)
+            else Scale().weigh(values)
+        )
     if isinstance(column, Text):
         return int(column.array.nbytes)
     return sum(of_column(getattr(column, name)) for name in getattr(column, "__slots__", ()))

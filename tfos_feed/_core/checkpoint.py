@@ -2,24 +2,70 @@
 
 epoch-000003/state.npz       the variables: "model_0", ..., and "optimizer_0", ...
 epoch-000003/manifest.json   a Manifest, with "format"
+epoch-000003-step-000000120/ the same, 120 steps later
 finished.json                there once a run has ended well
+.claim-*                     there while a job uses the folder
 """
 
+import base64
 import dataclasses
 import hashlib
 import json
 import re
+import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-FORMAT = 1
+from tfos_feed._core.messages import Mark, Shuffle
+
+FORMAT = 2
 KEEP = 3
-STATE, MANIFEST, FINISHED = "state.npz", "manifest.json", "finished.json"
+STATE, MANIFEST, FINISHED, CLAIM = "state.npz", "manifest.json", "finished.json", ".claim-"
+
+Moment = tuple[int, int]  # The epochs that are done, and the steps of the next.
+
+_LASTING = re.compile(r"permission denied|AccessControlException|is a file", re.IGNORECASE)
 
 
 class NewerFormatError(ValueError):
     pass
+
+
+class StorageError(OSError):
+    """The checkpoints' storage has failed in a way that may pass."""
+
+
+def may_pass(error: OSError) -> bool:
+    """A broken link is the effect of another failure, and not the storage's."""
+    return not (type(error).__name__ == "LinkError" or _LASTING.search(str(error)))
+
+
+@dataclass(frozen=True)
+class Rest:
+    """What is left of a pass: all but the first `rows` of a shuffle, or else all but the rows that are `done`."""
+
+    shuffle: Shuffle | None
+    rows: int
+    done: Mapping[int, bytes]
+    partitions: int | None
+    marks: Mapping[int, Mark]
+    exact: bool
+    global_batch: int
+
+    def to_fields(self) -> dict[str, Any]:
+        done = {partition: base64.b64encode(bitmap).decode() for partition, bitmap in self.done.items()}
+        marks = {partition: dataclasses.astuple(mark) for partition, mark in self.marks.items()}
+        return vars(self) | {"shuffle": self.shuffle and vars(self.shuffle), "done": done, "marks": marks}
+
+    @classmethod
+    def from_fields(cls, fields: dict[str, Any]) -> "Rest":
+        done = {int(partition): base64.b64decode(text) for partition, text in fields["done"].items()}
+        for bitmap in done.values():
+            zlib.decompress(bitmap)
+        marks = {int(partition): Mark(*mark) for partition, mark in fields["marks"].items()}
+        shuffle = fields["shuffle"] and Shuffle(**fields["shuffle"])
+        return dataclasses.replace(cls(**fields), shuffle=shuffle, done=done, marks=marks)
 
 
 @dataclass(frozen=True)
@@ -28,26 +74,38 @@ class Manifest:
     arguments: str  # The fingerprint of `tf_args`.
     sha256: str  # Of the state.
     cursor: int  # Where the dealing of tail rows goes on, so that a resumed run gets the same batches.
+    passes: int  # How many passes are done, which is what a shuffle's key goes by.
+    step: int = 0
+    rest: Rest | None = None  # None at an epoch's end, and where the rows of the steps are not known.
+
+    @property
+    def moment(self) -> Moment:
+        return self.epoch, self.step
 
     def to_json(self) -> str:
-        return json.dumps({"format": FORMAT, **dataclasses.asdict(self)}, indent=2)
+        return json.dumps({"format": FORMAT, **vars(self), "rest": self.rest and self.rest.to_fields()})
 
     @classmethod
-    def from_json(cls, text: bytes) -> "Manifest":
-        """Raises ValueError, KeyError or TypeError if it is damaged."""
-        fields = json.loads(text)
-        if fields["format"] > FORMAT:
-            raise NewerFormatError(f"has format {fields['format']}, and this tfos_feed reads up to {FORMAT}")
-        return cls(int(fields["epoch"]), fields["arguments"], fields["sha256"], int(fields["cursor"]))
+    def from_json(cls, text: bytes) -> "Manifest | None":
+        """None if it is damaged."""
+        try:
+            fields = json.loads(text)
+            if (number := fields.pop("format")) <= FORMAT:
+                fields |= {"passes": fields["epoch"], "step": 0, "rest": None} if number == 1 else {}
+                counts = {name: int(fields[name]) for name in ("epoch", "cursor", "passes", "step")}
+                return cls(**fields | counts | {"rest": fields["rest"] and Rest.from_fields(fields["rest"])})
+        except (ValueError, LookupError, TypeError, AttributeError, zlib.error):
+            return None
+        raise NewerFormatError(f"has format {number}, and this tfos_feed reads up to {FORMAT}")
 
 
-def folder_name(epoch: int) -> str:
-    return f"epoch-{epoch:06d}"
+def folder_name(epoch: int, step: int = 0) -> str:
+    return f"epoch-{epoch:06d}" + (f"-step-{step:09d}" if step else "")
 
 
-def epoch_of(name: str) -> int | None:
-    match = re.fullmatch(r"epoch-(\d{6,})", name)
-    return int(match[1]) if match else None
+def moment_of(name: str) -> Moment | None:
+    match = re.fullmatch(r"epoch-(\d{6,})(?:-step-(\d{9,}))?", name)
+    return (int(match[1]), int(match[2] or 0)) if match else None
 
 
 def fingerprint(tf_args: Any) -> str:

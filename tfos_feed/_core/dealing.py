@@ -4,6 +4,8 @@ Row i of a partition goes to rank i mod W. The partition's *tail*, its last rows
 than W, goes round-robin from a cursor that all partitions share, so totals differ by at most one.
 """
 
+from collections.abc import Sequence
+
 from tfos_feed.errors import DataError
 
 
@@ -30,6 +32,20 @@ class Ledger:
             for rank in range(workers):
                 self.totals[rank] += rows // workers + ((rank - self._cursor) % workers < rows % workers)
             self._cursor = (self._cursor + rows) % workers
+        return self._cursor_of(partition, rows)
+
+    def book(self, partition: int, rows: int, shares: Sequence[int]) -> int:
+        """For a partition whose rows go by their places in a shuffle."""
+        if partition not in self._partitions:
+            self._partitions[partition] = rows, 0
+            self.totals = [total + share for total, share in zip(self.totals, shares, strict=True)]
+        return self._cursor_of(partition, rows)
+
+    @property
+    def lengths(self) -> list[int]:
+        return [rows for _, (rows, _) in sorted(self._partitions.items())]
+
+    def _cursor_of(self, partition: int, rows: int) -> int:
         dealt, cursor = self._partitions[partition]
         if dealt != rows:
             raise DataError(

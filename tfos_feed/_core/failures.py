@@ -87,6 +87,8 @@ def may_pass(failure: Failure) -> bool:
     """The restart policy: whether the same job could succeed if it were tried again."""
     if failure.kind != "raised":
         return failure.kind in ("died", "lost", "timeout", "link")
+    if "tfos_feed._core.checkpoint.StorageError" in failure.classes:
+        return True
     # TensorFlow quotes the Python source that made an op, and words in there mean nothing.
     message = "\n".join(line for line in failure.text.splitlines() if not line.startswith("  "))
     if _LASTING.search(message):

@@ -193,6 +193,11 @@ class Inbox(PassOrders):
     def stop_run(self, run: int) -> None:
         del self._runs[run]
 
+    def start_over(self, pass_id: int) -> None:
+        self.drop_kept(pass_id)
+        before = self._logs[pass_id]
+        self._logs[pass_id], self.kept[pass_id] = _Log(pass_id, before.floor, left=before.left), []
+
     def seal(self, pass_id: int, totals: Totals) -> None:
         log = self._logs[pass_id]
         if log.received != totals[self._rank]:

@@ -35,6 +35,52 @@ class Demand:
 
 
 @dataclass(frozen=True)
+class Shuffle:
+    """The key to an order of all rows."""
+
+    entropy: int
+    dealt: int  # The number of the pass in which rows go to their workers.
+    epoch: int = 0  # With `lanes`, a later pass over the cache of that many workers.
+    lanes: int = 0
+
+
+@dataclass(frozen=True)
+class Deal:
+    """How a pass with numbered rows is dealt."""
+
+    shuffle: Shuffle | None = None
+    seeded: bool = False
+    whole: bool = False  # The nodes keep all rows before any is read.
+    resumes: bool = False  # It is the rest of the epoch that the checkpoint was made in.
+
+
+@dataclass(frozen=True)
+class Mark:
+    """A partition's first rows, in brief."""
+
+    rows: int = 0
+    checksum: int = 0
+    is_last: bool = False
+
+
+@dataclass(frozen=True)
+class Terms:
+    """What a feeder is told of its partition."""
+
+    numbered: bool = False
+    expected: Mark = Mark()  # From an earlier run.
+    done: bytes = b""  # A bitmap of the rows that a checkpoint has trained on.
+    only_counts: bool = False
+    shuffle: Shuffle | None = (
+        None  # With it, the partition's rows among all rows, and the places to leave out.
+    )
+    start: int = 0
+    length: int = 0
+    total: int = 0
+    skip: int = 0
+
+
+@dataclass(frozen=True)
 class Form:
     """What a pass is asked for. Workers share a pass only if they ask for the same."""
 
@@ -45,6 +91,7 @@ class Form:
     rules_text: str = ""  # Stands for `rules` in comparisons, where a NaN would differ from itself.
     demands: tuple[Demand, ...] = field(default=(), compare=False)
     extra: str | None = None  # The name of a further input, whose purpose is that of validation rows.
+    deal: Deal | None = None
 
 
 @dataclass(frozen=True)
@@ -181,5 +228,6 @@ class Briefing:
     attempt: int
     fed: bool
     queue_bytes: int
+    entropy: int  # For shuffles with no seed.
     log_level: int
     program: bytes = field(repr=False)

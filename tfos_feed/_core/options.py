@@ -78,6 +78,7 @@ class ClusterOptions:
     before_restart: Callable[[Any], object] | None = None
     checkpoint_dir: str | None = None
     resume: bool | None = None
+    min_workers: int | None = None
     # For independent workers: the index of the first one here, and how many there are in all.
     part_of: tuple[int, int] | None = None
 
@@ -99,6 +100,10 @@ class ClusterOptions:
             raise ValueError(
                 f"num_executors={self.num_executors} leaves no worker beside {self.num_ps} ps and "
                 f"{int(bool(self.eval_node))} evaluator nodes. It counts all nodes."
+            )
+        if self.min_workers is not None and whole("min_workers", self.min_workers, 1) > self.workers:
+            raise ValueError(
+                f"min_workers={self.min_workers} is more than the {self.workers} training workers."
             )
         if not all(isinstance(name, str) for name in self.queues):
             raise TypeError(f"queues must be names, not {self.queues!r}.")
@@ -124,6 +129,11 @@ class ClusterOptions:
     @property
     def workers(self) -> int:
         return self.num_executors - self.num_ps - bool(self.eval_node)
+
+    def workers_with_room_for(self, nodes: int) -> int:
+        """How many a restart gets, if the executors have room for so many nodes."""
+        others = self.num_executors - self.workers - self.num_ps * bool(self.driver_ps_nodes)
+        return max(min(nodes - others, self.workers), self.min_workers or self.workers)
 
     @property
     def fed(self) -> bool:

@@ -19,6 +19,9 @@ class PassOrders(Protocol):
 
     def stop_run(self, run: int) -> None: ...
 
+    def start_over(self, pass_id: int) -> None:
+        """Of a pass that is kept whole, and that nobody has read yet."""
+
     def seal(self, pass_id: int, totals: Totals) -> None: ...
 
     def leave(self, pass_id: int) -> None: ...

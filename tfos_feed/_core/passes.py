@@ -11,13 +11,15 @@ is out of rows. A pass that has only been looked at is closed instead.
 
 import math
 from collections import Counter
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 
+from tfos_feed._core.checkpoint import Rest
 from tfos_feed._core.dealing import Ledger, check_enough
 from tfos_feed._core.epochs import Extent, extent
+from tfos_feed._core.inputs import Input, Numbered
 from tfos_feed._core.log import log
-from tfos_feed._core.messages import Form, Round, SeatState, Tally, Totals
+from tfos_feed._core.messages import Form, Mark, Round, SeatState, Tally, Totals
 from tfos_feed._core.orders import PassOrders
 from tfos_feed.errors import DataError
 
@@ -50,6 +52,7 @@ class Pass:
     totals: Totals | None = None
     exact: bool = True
     ended: float | None = None
+    numbered: Numbered | None = None
 
     def has(self, *states: SeatState) -> bool:
         return any(seat.state in states for seat in self.seats.values())
@@ -72,6 +75,16 @@ class Pass:
         )
 
     @property
+    def resumes(self) -> bool:
+        return bool(self.form.deal and self.form.deal.resumes)
+
+    @property
+    def serves_again(self) -> bool:
+        """Whether later passes of its form read its files."""
+        cached = self.round.cache and self.form.purpose == "train" and not self.resumes
+        return cached or self.form.purpose == "validation"
+
+    @property
     def is_wanted(self) -> bool:
         waits = any(seat.wants_rows and seat.state == "reading" for seat in self.seats.values())
         return self.totals is None and (waits or self.form.purpose == "validation")
@@ -89,7 +102,13 @@ class Pass:
 
 
 class Schedule:
-    def __init__(self, workers: int, tell: Callable[[int | None], PassOrders], cursor: int = 0) -> None:
+    def __init__(
+        self,
+        workers: int,
+        tell: Callable[[int | None], PassOrders],
+        cursor: int = 0,
+        rest: Rest | None = None,
+    ) -> None:
         """`tell` gives the orders of one rank's node, or with None those of all."""
         self.workers, self._tell, self._nodes = workers, tell, tell(None)
         self.live: dict[int, Pass] = {}
@@ -98,7 +117,9 @@ class Schedule:
         self.epochs: Counter[int] = Counter()  # How many of those were epochs, by round.
         self.sealed_rows: dict[int, int] = {}  # The training rows of each round that has had a pass sealed.
         self._passes = self._runs = 0
-        self._cursor = cursor
+        self._cursor, self._rest = cursor, rest
+        self._inputs: dict[tuple[int, Form], Input] = {}
+        self._warned: set[str] = set()
         self._kept: dict[tuple[int, Form], Pass] = {}
         self._last_opened, self._last_used = [0] * workers, [0] * workers  # Passes.
         self._done_with = [0.0] * workers  # The last round that each worker wants no more of.
@@ -152,6 +173,7 @@ class Schedule:
         # A worker that has terminated may still read the validation rows of its last round.
         for key in [key for key in self._kept if key[0] <= self.retired < math.inf]:
             self._nodes.drop_kept(self._kept.pop(key).id)
+        self._inputs = {key: known for key, known in self._inputs.items() if key[0] > self.retired}
 
     # Runs.
 
@@ -159,6 +181,8 @@ class Schedule:
         """Those that get a new run."""
         chosen = [p for p in self.live.values() if p.run is None and p.is_wanted and not self._is_ahead(p)]
         for each in chosen:
+            if each.numbered and each.ledger is None:
+                each.numbered.start_run()
             each.ledger = each.ledger or Ledger(self.workers, self._cursor_for(each))
             self._start_run(each, fresh=False)
         return chosen
@@ -174,6 +198,10 @@ class Schedule:
         """Of an input with so many, those that the run is for."""
         if (each := self.running.get(run)) is None:
             return []
+        if each.numbered:
+            if each.numbered.input.partitions not in (None, count):
+                self._has_changed(each)
+            each.numbered.input.partitions = count
         each.unfinished = set(range(count)) if each.unfinished is None else each.unfinished
         return sorted(each.unfinished)
 
@@ -182,9 +210,30 @@ class Schedule:
             each.run.feeders[partition] += 1
         return each is not None
 
-    def tail(self, run: int, partition: int, rows: int) -> int | None:
-        each = self.running.get(run)
-        return each.ledger.tail(partition, rows) if each and each.ledger else None
+    def see(self, run: int, partition: int, mark: Mark, changed: bool) -> bool:
+        if (each := self.running.get(run)) and each.numbered:
+            each.numbered.input.see(partition, mark, changed)
+            each.numbered.fed[partition] = mark.rows
+            if changed:
+                self._has_changed(each)
+        return each is not None
+
+    def _has_changed(self, each: Pass) -> None:
+        if each.numbered and (warning := each.numbered.warning):
+            self._not_exact(each, warning)
+
+    def _not_exact(self, each: Pass, warning: str) -> None:
+        each.exact = False
+        if warning not in self._warned:
+            self._warned.add(warning)
+            log.warning("%s", warning)
+
+    def tail(self, run: int, partition: int, rows: int, shares: Sequence[int] | None = None) -> int | None:
+        if not ((each := self.running.get(run)) and each.ledger):
+            return None
+        return (
+            each.ledger.tail(partition, rows) if shares is None else each.ledger.book(partition, rows, shares)
+        )
 
     def end(self, run: int, partition: int, finished: bool) -> None:
         """A feeder has delivered all of its partition, or is lost."""
@@ -221,17 +270,32 @@ class Schedule:
             raise DataError(
                 f"Spark calls the job done, but partition {min(sealed.unfinished)} was not fed to its end."
             )
+        if (numbered := sealed.numbered) and not numbered.has_dealt(sealed.ledger.lengths):
+            log.debug("Pass %d has counted %d rows, and starts over.", sealed.id, sum(sealed.ledger.lengths))
+            sealed.ledger = sealed.unfinished = None
+            return self._nodes.start_over(sealed.id)
+        if numbered and numbered.deal.shuffle and not numbered.by_place:
+            self._has_changed(sealed)
+        elif numbered and numbered.by_place and numbered.rest and numbered.skip < numbered.rest.rows:
+            self._not_exact(
+                sealed, "The epoch has fewer rows left than workers, so some are trained on again."
+            )
+        if sealed.resumes and (left := sum(sealed.ledger.totals)) < self.workers:
+            raise DataError(
+                f"The checkpoint leaves {left} rows of its epoch for {self.workers} workers. Resume it with as many "
+                "workers, and the same input, as it was made with."
+            )
         validation = sealed.form.purpose == "validation"
         what = (sealed.form.extra or "validation") if validation else "training"
         check_enough(sum(sealed.ledger.totals), self.workers, what)
         sealed.totals, sealed.ledger = tuple(sealed.ledger.totals), None
         log.debug("Pass %d is sealed, with %s rows.", sealed.id, sealed.totals)
         self._nodes.seal(sealed.id, sealed.totals)
-        if sealed.kept_as is not None:
+        if sealed.serves_again:
             self._kept.setdefault((sealed.round.number, sealed.form), sealed)
         if validation:
             self._close(sealed, now)
-        else:
+        elif not sealed.resumes:
             self.sealed_rows.setdefault(sealed.round.number, sum(sealed.totals))
 
     def stop_run(self, each: Pass) -> None:
@@ -251,10 +315,20 @@ class Schedule:
 
     def _create(self, round_: Round, form: Form, floor: int, now: float) -> Pass:
         self._passes += 1
-        is_kept = form.purpose == "validation" or (round_.cache and form.purpose == "train")
-        created = Pass(self._passes, round_, form, now, self._passes if is_kept else None)
+        created = Pass(self._passes, round_, form, now, None)
+        if created.serves_again or (form.deal and form.deal.whole):
+            created.kept_as = created.id
+        if form.deal:
+            rest = self._rest if form.deal.resumes else None
+            first = Input(rest.partitions, dict(rest.marks)) if rest else Input()
+            known = self._inputs.setdefault((round_.number, replace(form, deal=None)), first)
+            created.numbered, created.exact = (
+                Numbered(form.deal, known, rest, self.workers),
+                not rest or rest.exact,
+            )
         if cached := self._kept.get((round_.number, form)):
             created.kept_as, created.totals, created.exact = cached.id, cached.totals, cached.exact
+            created.numbered = cached.numbered
         self.live[created.id] = created
         log.debug(
             "Pass %d opens, in round %d, for %s of %s.",
@@ -301,6 +375,8 @@ class Schedule:
     def _close(self, closed: Pass, now: float) -> None:
         self.stop_run(closed)
         del self.live[closed.id]
+        if closed.numbered:
+            closed.numbered.fed = {}
         closed.ended, closed.ledger, closed.unfinished = now, None, None
         self._nodes.close(closed.id)
         if closed.kept_as == closed.id and self._kept.get((closed.round.number, closed.form)) is not closed:

@@ -52,6 +52,7 @@ class TrainReport:
     restarts: int = 0
     resumed_from: int | None = None  # The number of epochs in the checkpoint that training went on from.
     _first_epoch: int = 1
+    resumed_step: int = 0  # The steps of the next epoch that it held.
 
     def _table(self) -> list[list[str]]:
         table = [["epoch", "rows", "rows per worker", "steps", "seconds", "rows/s", "notes"]]
@@ -86,7 +87,8 @@ class TrainReport:
         if self.restarts:
             remarks.append(f"Restarts: {self.restarts}.")
         if self.resumed_from is not None:
-            remarks.append(f"Resumed after epoch {self.resumed_from}.")
+            after = f"step {self.resumed_step:,} of " * bool(self.resumed_step)
+            remarks.append(f"Resumed after {after}epoch {self.resumed_from + bool(self.resumed_step)}.")
         return " ".join(remarks)
 
     def __repr__(self) -> str:

@@ -4,12 +4,15 @@ import contextlib
 import math
 import pickle
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
 from tfos_feed._core import report
 from tfos_feed._core.checkpoint import Manifest
 from tfos_feed._core.log import log
+from tfos_feed._core.options import ClusterOptions
 from tfos_feed._driver import exceptions
 from tfos_feed._driver.console import Progress
 from tfos_feed._driver.coordinator.feeding import TrainCall
@@ -32,17 +35,47 @@ class Attempts:
         self._results: list[Any] | None = None
         self.call: TrainCall | None = None
         self.on_report: OnReport | None = None
-        self._launch(site.checkpoints.newest())
+        self._launch(site.checkpoints.newest(), site.options)
+        self._per_executor = self._most_on_one_executor()
         state = self.coordinator.state
         if any(failure.kind in ("startup", "stopped") for failure in state.failures):
             self.coordinator.close()
             assert state.cause
             raise exceptions.to_error(state.cause, state.failures)
 
-    def _launch(self, checkpoint: Manifest | None) -> None:
-        self.coordinator = Coordinator(self._site, len(self._restarted_after), checkpoint)
+    def _launch(self, checkpoint: Manifest | None, options: ClusterOptions) -> None:
+        self.coordinator = Coordinator(
+            replace(self._site, options=options), len(self._restarted_after), checkpoint
+        )
         with self.aborting():
             Launcher(self.coordinator, self._broadcasts).launch()
+
+    def _most_on_one_executor(self) -> int:
+        offers = self.coordinator.members.placed
+        on_executors = (offers[role] for role in self.coordinator.members.wanted if role in offers)
+        return max(Counter((offer.host, offer.executor) for offer in on_executors).values(), default=1)
+
+    def _options_for_restart(self) -> ClusterOptions:
+        """With `min_workers`, nodes do not crowd onto the executors that are left."""
+        options, sc = self._site.options, self._site.sc
+        if options.min_workers in (None, options.workers) or spark.is_dynamic(sc):
+            return options
+
+        def possible() -> int:
+            return options.workers_with_room_for(self._per_executor * spark.live_executors(sc))
+
+        deadline = time.monotonic() + (
+            patience := min(spark.EXECUTOR_SECONDS, options.reservation_timeout / 2)
+        )
+        if possible() < options.workers:
+            log.warning("Waiting up to %g s for the lost executors to be replaced.", patience)
+        while possible() < options.workers and time.monotonic() < deadline:
+            time.sleep(0.1)
+        if (workers := possible()) < options.workers:
+            log.warning(
+                "The executors have not come back: going on with %d of %d workers.", workers, options.workers
+            )
+        return replace(options, num_executors=options.num_executors - options.workers + workers)
 
     @contextlib.contextmanager
     def aborting(self) -> Iterator[None]:
@@ -120,8 +153,12 @@ class Attempts:
                 return
             summary = report.summarize(current, feeding.schedule.workers, self.coordinator.state.now())
             total = feeding.schedule.sealed_rows.get(current.round.number, self.call.facts.get("count"))
-            epoch = feeding.epochs_done() + 1
-        progress.update(epoch, summary.rows, total, summary.seconds)
+            label, rows, numbered = f"epoch {feeding.epochs_done() + 1}", summary.rows, current.numbered
+            waiting = bool(numbered and numbered.deal.whole and not rows)
+            if numbered and waiting:
+                label += ", counting" if numbered.only_counts else ", shuffling"
+                rows, total = sum(numbered.fed.values()), numbered.starts[-1] if numbered.starts else total
+        progress.update(label, rows, total, summary.seconds, waiting)
 
     def _update_report(self) -> None:
         coordinator, result = self.coordinator, self.reporting.report
@@ -170,6 +207,7 @@ class Attempts:
         checkpoint = self._site.checkpoints.newest()
         start = (
             f"from the checkpoint of epoch {checkpoint.epoch}"
+            + f" and {checkpoint.step} steps" * bool(checkpoint.step)
             if checkpoint
             else "at epoch 1, with no checkpoint"
         )
@@ -184,6 +222,6 @@ class Attempts:
             exceptions.headline(error),
         )
         time.sleep(pause)
-        self._launch(checkpoint)
+        self._launch(checkpoint, self._options_for_restart())
         if self.call and not self.coordinator.state.failures:
             self.coordinator.feeding.begin(self.call)

@@ -39,6 +39,10 @@ def start(sc: Any, map_fun: Callable[[Any, Any], Any], tf_args: Any, options: Cl
     patience = spark.heartbeat_timeout()
     program, broadcasts = pickling.pack(sc, map_fun, tf_args)
     storage = Storage(sc)
+    for cluster in _open:
+        state = cluster._attempts.coordinator.state
+        if state.ended and not (state.cause and state.options.max_restarts):
+            cluster._site.checkpoints.release()  # Nobody has asked for its outcome yet.
     checkpoints = Checkpoints(storage, options.checkpoint_dir, tf_args, options.resume)
     if any(not cluster._attempts.coordinator.state.ending for cluster in _open):
         log.warning(
@@ -46,7 +50,11 @@ def start(sc: Any, map_fun: Callable[[Any, Any], Any], tf_args: Any, options: Cl
         )
     bind_host, host = spark.driver_hosts(sc)
     site = Site(sc, options, program, storage, checkpoints, bind_host, host, spark.default_fs(sc), patience)
-    return TFCluster(site, Attempts(site, broadcasts))
+    try:
+        return TFCluster(site, Attempts(site, broadcasts))
+    except BaseException:
+        checkpoints.release()
+        raise
 
 
 @atexit.register
@@ -200,6 +208,7 @@ class TFCluster:
 
     def _forget(self) -> None:
         self._attempts.let_go()
+        self._site.checkpoints.release()
         if self in _open:
             _open.remove(self)
 

@@ -5,7 +5,7 @@ import sys
 import time
 from typing import Any
 
-_PLAIN_EVERY = 15.0
+_PLAIN_EVERY, _PLAIN_WAIT_EVERY = 15.0, 5.0
 
 
 def show_output(node: str, lines: list[tuple[bool, str]]) -> None:
@@ -27,26 +27,25 @@ class Progress:
 
     def __init__(self) -> None:
         self._bar: Any = None
-        self._epoch = 0
+        self._label = ""
         self._shown = time.monotonic()
         self._interactive = "ipykernel" in sys.modules or bool(sys.stderr and sys.stderr.isatty())
 
-    def update(self, epoch: int, rows: int, total: int | None, seconds: float) -> None:
+    def update(self, label: str, rows: int, total: int | None, seconds: float, waiting: bool) -> None:
+        """While the first batch is `waiting`, there is no other sign of life."""
         if not self._interactive:
-            if rows and time.monotonic() - self._shown > _PLAIN_EVERY:
+            if rows and time.monotonic() - self._shown > (_PLAIN_WAIT_EVERY if waiting else _PLAIN_EVERY):
                 self._shown = time.monotonic()
                 of = f" of {total:,}" if total else ""
-                _write(
-                    sys.stderr, f"epoch {epoch}: {rows:,}{of} rows, {rows / max(seconds, 1e-3):,.0f} rows/s"
-                )
+                _write(sys.stderr, f"{label}: {rows:,}{of} rows, {rows / max(seconds, 1e-3):,.0f} rows/s")
             return
         if self._bar is None:
             from tqdm import tqdm
 
-            self._bar = tqdm(desc=f"epoch {epoch}", unit=" rows", unit_scale=True, leave=False)
-        if epoch != self._epoch:
-            self._epoch = epoch
-            self._bar.set_description_str(f"epoch {epoch}", refresh=False)
+            self._bar = tqdm(desc=label, unit=" rows", unit_scale=True, leave=False)
+        if label != self._label:
+            self._label = label
+            self._bar.set_description_str(label, refresh=False)
             self._bar.reset()
         self._bar.total = total
         self._bar.update(rows - self._bar.n)

@@ -41,6 +41,7 @@ class Reporting:
             kept = self._earlier
         result.epochs, self._kept = report.listed([*kept, *passes]), kept
         result.restarts, result.resumed_from = restarts, resumed
+        result.resumed_step = coordinator.resumed_step
         unlisted = sum(bool(each.steps) for each in [*kept, *passes]) - len(result.epochs)
         if unlisted > self._unlisted:
             self._unlisted = unlisted

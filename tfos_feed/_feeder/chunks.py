@@ -7,13 +7,14 @@ timing, so that a node can tell whether a retry has the same rows.
 import math
 import pickle
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any
 
 import numpy as np
 
 from tfos_feed._columns import arrays, from_rows, packing
+from tfos_feed._columns.layouts import Rows
 from tfos_feed._columns.sizes import Scale
 from tfos_feed._core import nest
 from tfos_feed._core.messages import Form, Name
@@ -43,12 +44,26 @@ class Chunk:
         before = self.rows - self.sizes[-1]
         places = [slice(even.start, None, even.step)] * (len(self.sizes) - 1)
         places.append(slice(even.start, even.stop - before, even.step))
-        pieces = [[column for _, column in nest.leaves(piece)] for piece in self.content]
-        if extra is not None:
-            pieces.append(pieces[-1])
-            places.append(slice(extra - before, extra - before + 1))
+        if extra is None:
+            return rows, self._payload(self.content, places, room)
+        places.append(slice(extra - before, extra - before + 1))
+        return rows, self._payload([*self.content, self.content[-1]], places, room)
+
+    def chosen(self, mask: np.ndarray, room: Room) -> tuple[int, Payload | None]:
+        places = [np.flatnonzero(part) for part in np.split(mask, np.cumsum(self.sizes[:-1], dtype=int))]
+        rows = sum(map(len, places))
+        return rows, self._payload(self.content, places, room) if rows else None
+
+    def with_ids(self, ids: np.ndarray) -> "Chunk":
+        own = np.split(ids, np.cumsum(self.sizes[:-1], dtype=int))
+        return replace(
+            self, content=[{"ids": i, "rows": piece} for i, piece in zip(own, self.content, strict=False)]
+        )
+
+    def _payload(self, content: list[Any], places: Sequence[Rows], room: Room) -> Payload:
+        pieces = [[column for _, column in nest.leaves(piece)] for piece in content]
         made = (packing.rows_of(list(zip(c, places, strict=True)), room) for c in zip(*pieces, strict=True))
-        return rows, Payload.of(nest.transform(lambda *_: next(made), self.content[0]))
+        return Payload.of(nest.transform(lambda *_: next(made), self.content[0]))
 
 
 def pack(rows: list[Any]) -> Payload:
@@ -66,7 +81,7 @@ def check_size(nbytes: int) -> None:
         )
 
 
-def _targets(most: int) -> Iterator[int]:
+def targets(most: int) -> Iterator[int]:
     target = _FIRST_BYTES
     while True:
         yield min(target, most)
@@ -74,14 +89,14 @@ def _targets(most: int) -> Iterator[int]:
 
 
 def _pieces_of(
-    rows: Iterable[Any], multiple: int, targets: Iterator[int], most_rows: float
+    rows: Iterable[Any], multiple: int, wanted: Iterator[int], most_rows: float
 ) -> Iterator[tuple[list[Any], bool, bool]]:
     """Lists that add up to about each target's bytes, each with whether it ends a chunk, and the rows.
 
     The first chunk is one piece, since a worker takes the columns' types from it.
     """
     rows, step, scale = iter(rows), 1, Scale()
-    for number, target in enumerate(targets):
+    for number, target in enumerate(wanted):
         piece: list[Any] = []
         nbytes = 0
         while nbytes < target:
@@ -101,15 +116,15 @@ def _pieces_of(
         yield piece, True, False
 
 
-def lists_of(rows: Iterable[Any], multiple: int, targets: Iterator[int]) -> Iterator[tuple[list[Any], bool]]:
+def lists_of(rows: Iterable[Any], multiple: int, wanted: Iterator[int]) -> Iterator[tuple[list[Any], bool]]:
     """Lists of about each target's bytes, each with whether it is the last."""
-    return ((piece, last) for piece, _, last in _pieces_of(rows, multiple, targets, math.inf))
+    return ((piece, last) for piece, _, last in _pieces_of(rows, multiple, wanted, math.inf))
 
 
 def of_rows(rows: Iterable[Any], form: Form, workers: int, chunk_bytes: int) -> Iterator[Chunk]:
     if form.as_rows:
-        return (Chunk(len(part), part, last) for part, last in lists_of(rows, workers, _targets(chunk_bytes)))
-    return _converted(_pieces_of(rows, workers, _targets(chunk_bytes), _PIECE_ROWS * workers), form)
+        return (Chunk(len(part), part, last) for part, last in lists_of(rows, workers, targets(chunk_bytes)))
+    return _converted(_pieces_of(rows, workers, targets(chunk_bytes), _PIECE_ROWS * workers), form)
 
 
 def _converted(pieces: Iterable[tuple[list[Any], bool, bool]], form: Form) -> Iterator[Chunk]:
@@ -150,8 +165,8 @@ def of_arrow(
         }
         return Chunk(len(table), [content], last, [len(table)])
 
-    targets = _targets(chunk_bytes)
-    target, nbytes = next(targets), 0
+    sizes_wanted = targets(chunk_bytes)
+    target, nbytes = next(sizes_wanted), 0
     held: list[Any] = []
     weights: list[np.ndarray] = []
     for batch in filter(len, batches):
@@ -168,5 +183,5 @@ def of_arrow(
                 rows = min(rows, enough + -enough % workers)
             yield cut(table.slice(0, rows), last=False)
             held, weights = list(filter(len, table.slice(rows).to_batches())), [sizes[rows:]]
-            target, nbytes = next(targets), int(sizes[rows:].sum())
+            target, nbytes = next(sizes_wanted), int(sizes[rows:].sum())
     yield cut(pa.Table.from_batches(held), last=True) if held else Chunk(0, [], last=True)

@@ -1,17 +1,20 @@
 """The feed task: deals one partition to all nodes."""
 
 import gc
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from typing import Any
 
-from tfos_feed._core import dealing
+import numpy as np
+
+from tfos_feed._core import dealing, order
 from tfos_feed._core.failures import Failure
 from tfos_feed._core.inbox import Stripe
-from tfos_feed._core.messages import Form, Name, Route
+from tfos_feed._core.messages import Form, Mark, Name, Route
 from tfos_feed._feeder import chunks, task
 from tfos_feed._feeder.chunks import Chunk
+from tfos_feed._feeder.numbering import Numbering
 from tfos_feed._wire import calls, shared_memory, transport
 from tfos_feed._wire.rpc import Manager
 from tfos_feed._wire.shared_memory import Room
@@ -26,28 +29,53 @@ def feed_rows(route: Route, form: Form, rows: Iterable[Any]) -> None:
     # The rows that we hold would set the cycle collector off once for each piece. Zero means that it is off.
     gc.set_threshold(thresholds[0] and max(thresholds[0], _YOUNG_OBJECTS))
     try:
-        deal(route, task.current(), chunks.of_rows(rows, form, len(route.nodes), route.chunk_bytes))
+        deal_rows(route, task.current(), form, rows)
     finally:
         gc.set_threshold(*thresholds)
 
 
 def feed_arrow(route: Route, form: Form, names: Sequence[Name], batches: Iterable[Any]) -> Iterator[Any]:
     """For `mapInArrow`."""
-    deal(route, task.current(), chunks.of_arrow(batches, names, form, len(route.nodes), route.chunk_bytes))
+
+    def source(numbering: Numbering | None) -> Iterable[Chunk]:
+        dealt = numbering.batches(batches) if numbering else batches
+        return chunks.of_arrow(dealt, names, form, len(route.nodes), route.chunk_bytes)
+
+    _deal(route, task.current(), source)
     yield from ()
 
 
-def deal(route: Route, own: task.Task, source: Iterable[Chunk]) -> None:
+def deal_rows(route: Route, own: task.Task, form: Form, rows: Iterable[Any]) -> None:
+    def source(numbering: Numbering | None) -> Iterable[Chunk]:
+        dealt = numbering.rows(rows, form) if numbering else rows
+        return chunks.of_rows(dealt, form, len(route.nodes), route.chunk_bytes)
+
+    _deal(route, own, source)
+
+
+class _Unwanted(Exception):
+    """The run is over, or the task has been cut off."""
+
+
+def _deal(route: Route, own: task.Task, source: Callable[[Numbering | None], Iterable[Chunk]]) -> None:
     """Returns when the nodes have accepted every row, or want no more."""
     with ExitStack() as stack:
         coordinator = stack.enter_context(Manager(route.coordinator, route.key, route.patience)).proxy(
             calls.Dealing
         )
-        if not coordinator.begin(own.run, own.partition):
+        if (terms := coordinator.begin(own.run, own.partition)) is None:
             return
+
+        def report(mark: Mark, changed: bool) -> None:
+            if own.is_cut_off() or not coordinator.see(own.run, own.partition, mark, changed):
+                raise _Unwanted
+
+        numbering = Numbering(terms, own.partition, report) if terms.numbered else None
         nodes = [stack.enter_context(_connect(route, rank)) for rank in range(len(route.nodes))]
         try:
-            _Dealer(coordinator, nodes, own).deal(source)
+            _Dealer(coordinator, nodes, own).deal(source(numbering), numbering)
+        except _Unwanted:
+            return
         except DataError as error:
             if not own.is_cut_off():
                 coordinator.feeder_failed(
@@ -73,29 +101,49 @@ class _Dealer:
         self._last = [Stripe(own.partition, 0, 0, 0, 0, None)] * len(nodes)  # By rank.
         self._memory: dict[int, memoryview | None] = {}
 
-    def deal(self, source: Iterable[Chunk]) -> None:
+    def deal(self, source: Iterable[Chunk], numbering: Numbering | None) -> None:
         run, partition, rows, exact = self._task.run, self._task.partition, 0, True
         for chunk in source:
-            rows += chunk.rows
+            rows, ranks = rows + chunk.rows, None
+            if numbering:
+                chunk = chunk.with_ids(ids := numbering.ids(chunk.rows))
+                if numbering.terms.shuffle or numbering.terms.only_counts:
+                    ranks, rows = (
+                        order.ranks(ids, numbering.terms.skip, len(self._nodes)),
+                        numbering.mark.rows,
+                    )
+                if chunk.last:
+                    numbering.end()
             wanted, slots = zip(
                 *(q.join(run, s.nbytes) for q, s in zip(self._queues, self._last, strict=True)), strict=True
             )
             if not all(wanted) or self._task.is_cut_off():
                 return
             # Only now, with room everywhere: a tail that is dealt must be delivered without a wait.
-            cursor = self._coordinator.tail(run, partition, rows) if chunk.last else 0
+            cursor = self._coordinator.tail(run, partition, rows, self._shares(ranks)) if chunk.last else 0
             if cursor is None:
                 return
-            stripes = [self._stripe(chunk, cursor, rank, slot) for rank, slot in enumerate(slots)]
+            stripes = [self._stripe(chunk, cursor, ranks, rank, slot) for rank, slot in enumerate(slots)]
             for queue, stripe in zip(self._queues, stripes, strict=True):
                 if not queue.put(run, stripe) and exact:
                     exact = False
                     self._coordinator.inexact(run)
         self._coordinator.finish(run)
 
-    def _stripe(self, chunk: Chunk, cursor: int, rank: int, slot: calls.Slot | None) -> Stripe:
+    def _shares(self, ranks: np.ndarray | None) -> list[int] | None:
+        """Of the whole partition, given the ranks of its last chunk's rows."""
+        if ranks is None:
+            return None
+        return [last.start + last.rows + int((ranks == rank).sum()) for rank, last in enumerate(self._last)]
+
+    def _stripe(
+        self, chunk: Chunk, cursor: int, ranks: np.ndarray | None, rank: int, slot: calls.Slot | None
+    ) -> Stripe:
         last, room = self._last[rank], self._room(rank, slot)
-        rows, payload = chunk.stripe(*dealing.stripe(chunk.rows, rank, len(self._nodes), cursor), room)
+        if ranks is None:
+            rows, payload = chunk.stripe(*dealing.stripe(chunk.rows, rank, len(self._nodes), cursor), room)
+        else:
+            rows, payload = chunk.chosen(ranks == rank, room)
         checksum, nbytes = (
             (payload.checksum(last.checksum), payload.nbytes) if payload else (last.checksum, 0)
         )

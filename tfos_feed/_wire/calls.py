@@ -3,19 +3,21 @@
 import pickle
 from typing import Any, Literal, Protocol
 
-from tfos_feed._core.checkpoint import Manifest
+from tfos_feed._core.checkpoint import Manifest, Moment
 from tfos_feed._core.failures import Failure
 from tfos_feed._core.inbox import Item, Stripe
 from tfos_feed._core.messages import (
     Address,
     Briefing,
     Form,
+    Mark,
     NodeStatus,
     Offer,
     Role,
     Round,
     SeatState,
     Tally,
+    Terms,
     Totals,
     WorkerStatus,
 )
@@ -137,7 +139,10 @@ class Progress(Remote, Protocol):
     def checkpoint_to_restore(self) -> tuple[str, str, Manifest | None]:
         """With the folder, and the fingerprint of the arguments."""
 
-    def checkpoint_saved(self, epoch: int) -> None: ...
+    def may_save(self) -> None:
+        """Raises if the folder is no longer this job's."""
+
+    def checkpoint_saved(self, moment: Moment) -> None: ...
 
 
 class Passes(Remote, Protocol):
@@ -148,6 +153,12 @@ class Passes(Remote, Protocol):
 
     def move(self, rank: int, pass_id: int, state: SeatState, tally: Tally) -> bool:
         """False if the pass was closed while the worker was not reading it."""
+
+    def sealed(self, rank: int, pass_id: int) -> tuple[Totals, int | None] | None:
+        """Waits until the nodes keep all rows. If they went by place, it also gives the place of the first."""
+
+    def seen_of(self, pass_id: int) -> tuple[int | None, dict[int, Mark], bool]:
+        """For a checkpoint: the input's partitions and marks, and whether the pass has been exact."""
 
     def waits_for_more(self, rank: int, after: int | None) -> None: ...
 
@@ -167,11 +178,14 @@ class Passes(Remote, Protocol):
 class Dealing(Remote, Protocol):
     """For feeders. One whose connection closes between `begin` and `finish` is lost."""
 
-    def begin(self, run: int, partition: int) -> bool:
-        """Whether the run wants rows."""
+    def begin(self, run: int, partition: int) -> Terms | None:
+        """None if the run wants no rows."""
 
-    def tail(self, run: int, partition: int, rows: int) -> int | None:
-        """The cursor for the partition's last rows, or None if the run is over."""
+    def see(self, run: int, partition: int, mark: Mark, changed: bool) -> bool:
+        """Whether the run wants more."""
+
+    def tail(self, run: int, partition: int, rows: int, shares: list[int] | None) -> int | None:
+        """The cursor for the partition's last rows, or None if the run is over. A shuffle gives each rank's share."""
 
     def inexact(self, run: int) -> None: ...
 

@@ -15,9 +15,9 @@ def append(spool: str, message: Any) -> None:
             frames.write(file.write, message)
     except OSError as error:
         raise DataError(
-            f"Cannot write cached or validation rows, or those of a pass that gives way to another job, to the disk "
-            f"of {socket.gethostname()}, in {os.path.dirname(spool)}: {error.strerror}. Free some space, or point "
-            "spark.local.dir at a larger disk."
+            "Cannot write cached or validation rows, or those of a shuffle or of a pass that gives way to another "
+            f"job, to the disk of {socket.gethostname()}, in {os.path.dirname(spool)}: {error.strerror}. Free some "
+            "space, or point spark.local.dir at a larger disk."
         ) from None
 
 

@@ -10,6 +10,7 @@ import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar, NoReturn
 
+from tfos_feed._core import options
 from tfos_feed._wire import file_client
 from tfos_feed._wire.frames import Payload
 from tfos_feed._worker.exceptions import ESTIMATOR_IS_GONE, SESSIONS_ARE_GONE
@@ -115,11 +116,16 @@ class Context:
 
         return ReportCallback(self._link, self.report)
 
-    def checkpoint_callback(self) -> Any:
+    def checkpoint_callback(self, every_steps: int | None = None, every_seconds: float | None = None) -> Any:
         """A Keras callback that saves to, and resumes from, `checkpoint_dir`."""
-        from tfos_feed._worker.keras.checkpoint_callback import CheckpointCallback
+        if every_steps is not None:
+            options.whole("every_steps", every_steps, 1)
+        if every_seconds is not None:
+            options.seconds("every_seconds", every_seconds)
+        from tfos_feed._worker.keras.checkpoint_callback import CheckpointCallback, MidEpochCallback
 
-        return CheckpointCallback(self)
+        kind = MidEpochCallback if every_steps or every_seconds else CheckpointCallback
+        return kind(self, every_steps, every_seconds)
 
     @contextlib.contextmanager
     def _saving_to(self, uri: str, publishes: bool) -> Iterator[str]:
@@ -161,6 +167,8 @@ class Context:
                 raise
         finally:
             sys.argv, Context._current = argv, None
+        for finish in self._link.before_return:
+            finish()
         self.mgr._rows.done = True
         self.mgr._rows.scoring.finish(wait=False)
         self.mgr._position.leave(for_good=True)

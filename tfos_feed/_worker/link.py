@@ -5,7 +5,7 @@ import os
 import threading
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cached_property
 from typing import Any
 
@@ -41,13 +41,15 @@ class Link:
         self.seat: tuple[int, Tally] | None = None
         self.terminated = self.in_lockstep = False
         self.stepping: str | None = None  # Names a compiled function that needs the other workers.
+        self.regroups = False  # A dataset has been made whose batches are not the feed's, one for one.
+        self.before_return: list[Callable[[], object]] = []
         self._saving = 0
         self.reported: BaseException | None = None
         self._starving: dict[int, int | None] = {}  # By thread.
         self._gathers: Counter[str] = Counter()
         self._warned: set[str] = set()
         self._main = MainThread(Link.gather.__code__)
-        self._closed = threading.Event()
+        self.closed = threading.Event()
         threading.Thread(target=self._tell_status, name="tfos_feed status", daemon=True).start()
 
     @cached_property
@@ -104,7 +106,7 @@ class Link:
         queues.Queue(self.node, queues.ERROR).put(failure)
 
     def close(self) -> None:
-        self._closed.set()
+        self.closed.set()
         self.coordinator.shutdown()
         self.node.shutdown()
 
@@ -112,7 +114,7 @@ class Link:
         seen, since, halting = 0, time.monotonic(), False
         with contextlib.suppress(LinkError), rpc.Manager(self.setup.coordinator, self.setup.key) as own:
             coordinator = own.proxy(calls.Progress)
-            while not self._closed.wait(BEAT):
+            while not self.closed.wait(BEAT):
                 now, (pass_id, tally) = time.monotonic(), self.seat or (None, Tally())
                 if self.progress != seen:
                     seen, since = self.progress, now

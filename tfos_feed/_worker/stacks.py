@@ -84,6 +84,11 @@ def model_starting_to_fit() -> Any:
     return calls[0].f_locals.get("self") if calls and "logs" not in calls[0].f_locals else None
 
 
+def epoch_iterator_of_fit() -> Any:
+    calls = _trainer_frames(sys._getframe(), "fit")
+    return calls[0].f_locals.get("epoch_iterator") if calls else None
+
+
 def model_asking_for_batches() -> Any:
     """The model whose `fit` or `evaluate` is having the strategy distribute a dataset."""
     _, _, *callers = outwards(sys._getframe())

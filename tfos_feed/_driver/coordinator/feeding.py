@@ -7,9 +7,10 @@ from functools import partial
 from typing import Any
 
 from tfos_feed._core import report
+from tfos_feed._core.checkpoint import Manifest
 from tfos_feed._core.failures import Failure
 from tfos_feed._core.log import log
-from tfos_feed._core.messages import Form, Round, Route, SeatState, Tally, Totals, WorkerStatus
+from tfos_feed._core.messages import Form, Mark, Round, Route, SeatState, Tally, Totals, WorkerStatus
 from tfos_feed._core.passes import Pass, Schedule
 from tfos_feed._core.report import EpochReport
 from tfos_feed._driver.coordinator.runs import Runs
@@ -37,14 +38,16 @@ class TrainCall:
 
 
 class Feeding(calls.Passes):
-    def __init__(self, state: State, sc: Any, cursor: int) -> None:
+    def __init__(self, state: State, sc: Any, checkpoint: Manifest | None) -> None:
         self._state, self._sc = state, sc
-        self.schedule = Schedule(state.options.workers, state.tell_workers, cursor)
+        cursor, rest = (checkpoint.cursor, checkpoint.rest) if checkpoint else (0, None)
+        self.schedule = Schedule(state.options.workers, state.tell_workers, cursor, rest)
         self.runs = Runs(state, sc, self.schedule)
         self.route: Route | None = None
         self.round: Round | None = None
         self.began = 0.0
         self.resumed = 0  # Epochs of the first round that a checkpoint stands for.
+        self.repeats_rows = False  # It was made in mid-epoch, and does not know which rows its steps had.
         self.jobs: list[Job] = []
         self._calls: dict[int, tuple[Round, TrainCall]] = {}
         self._asked: dict[tuple[int, calls.Fact], Job | None] = {}  # By round.
@@ -120,6 +123,8 @@ class Feeding(calls.Passes):
             opened = self.schedule.open(rank, round_, form, floor, self._state.now())
             if round_.stream and self._streamed and not opened.run and not opened.totals:
                 raise DataError("A stream is one pass, in one form, and that pass has been opened already.")
+            if self.repeats_rows and not (self.schedule.history or round_.stream):
+                opened.exact = False
             self._as_rows = form.as_rows
             self.advance()
             replay = opened.kept_as not in (None, opened.id)
@@ -143,6 +148,26 @@ class Feeding(calls.Passes):
                     asked,
                 )
             return is_open
+
+    def sealed(self, rank: int, pass_id: int) -> tuple[Totals, int | None] | None:
+        with self._state.changed:
+            if (each := self.schedule.live.get(pass_id)) is None:
+                return None
+            caller().wait(self._state.changed, lambda: each.totals or each.seats[rank].state == "left")
+            by_place = each.numbered and each.numbered.by_place
+            return (
+                (each.totals, each.numbered.skip if each.numbered and by_place else None)
+                if each.totals
+                else None
+            )
+
+    def seen_of(self, pass_id: int) -> tuple[int | None, dict[int, Mark], bool]:
+        with self._state.changed:
+            passes = [*self.schedule.live.values(), *self.schedule.history]
+            found = next((each for each in passes if each.id == pass_id), None)
+            if not (found and found.numbered):
+                return None, {}, False
+            return found.numbered.input.partitions, dict(found.numbered.input.marks), found.exact
 
     def waits_for_more(self, rank: int, after: int | None) -> None:
         with self._state.changed:
@@ -230,6 +255,8 @@ class Feeding(calls.Passes):
             "adapt": "feed.adapt",
             "validation": f"{chosen.form.extra or 'validation'} rows",
         }
+        if chosen.numbered and chosen.numbered.only_counts:
+            what["train"] = "a count, for the shuffle"
         self.runs.start(
             chosen, source, self.route, partial(self._start, call, f"feeding {what[chosen.form.purpose]}")
         )

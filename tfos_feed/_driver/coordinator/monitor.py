@@ -19,7 +19,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tfos_feed._core import failures, placement
-from tfos_feed._core.checkpoint import Manifest
+from tfos_feed._core.checkpoint import Manifest, Moment
 from tfos_feed._core.failures import Failure
 from tfos_feed._core.log import log
 from tfos_feed._core.messages import Briefing, Role, Route, WorkerStatus
@@ -77,12 +77,14 @@ class Coordinator(calls.Progress):
         self.site, self._attempt, self._checkpoint = site, attempt, checkpoint
         self.key = secrets.token_bytes(32)
         self.state = state = State(site.options, site.patience)
-        self.feeding = Feeding(state, site.sc, checkpoint.cursor if checkpoint else 0)
+        self.feeding = Feeding(state, site.sc, checkpoint)
+        self._entropy = secrets.randbits(64)
         self.members = Members(state, self._brief, self.feeding.done)
         self.leases = Leases(state)
         self.reports = Reports(state)
         self.watchdog = Watchdog(state, self.feeding, self.leases, self.reports)
         self.resumed_from: int | None = None
+        self.resumed_step = 0
         self._grace = 0.0  # For an evaluator, after the workers have returned.
         self.on_end: list[Callable[[], object]] = []
         self._scalars = (state.now(), 0, 0.0)
@@ -149,6 +151,7 @@ class Coordinator(calls.Progress):
             attempt=self._attempt,
             fed=options.fed,
             queue_bytes=options.queue_bytes,
+            entropy=self._entropy,
             log_level=log.root.level,
             program=site.program,
         )
@@ -168,10 +171,15 @@ class Coordinator(calls.Progress):
             place = self.site.checkpoints.place()
             if self._checkpoint:
                 self.feeding.resumed = self.resumed_from = self._checkpoint.epoch
+                self.resumed_step = self._checkpoint.step
+                self.feeding.repeats_rows = self.resumed_step > 0 and self._checkpoint.rest is None
             return *place, self._checkpoint
 
-    def checkpoint_saved(self, epoch: int) -> None:
-        self.site.checkpoints.prune(epoch)
+    def may_save(self) -> None:
+        self.site.checkpoints.check_claim()
+
+    def checkpoint_saved(self, moment: Moment) -> None:
+        self.site.checkpoints.prune(moment)
 
     def _monitor(self) -> None:
         state = self.state

@@ -1,5 +1,6 @@
 """The Spark jobs that feed passes: starts and ends them as the schedule says, and answers their feeders."""
 
+import dataclasses
 import functools
 import threading
 from collections import Counter
@@ -8,7 +9,7 @@ from typing import Any
 
 from tfos_feed._core.failures import Failure
 from tfos_feed._core.log import log
-from tfos_feed._core.messages import Route
+from tfos_feed._core.messages import Mark, Route, Terms
 from tfos_feed._core.passes import Pass, Schedule
 from tfos_feed._driver.coordinator.state import State
 from tfos_feed._driver.spark import context as spark
@@ -73,7 +74,8 @@ class Runs(calls.Dealing):
             with state.changed:
                 return schedule.next_micro_batch(each) if each.run else None
 
-        job = launch(lambda job: source.feed(FeedTask(route, each.form, run, job, partitions_left, next_run)))
+        form = dataclasses.replace(each.form, deal=None)  # One planned job serves every way of dealing.
+        job = launch(lambda job: source.feed(FeedTask(route, form, run, job, partitions_left, next_run)))
         self._jobs[each.id] = job
         if self._sc:
             threading.Thread(target=self._watch, args=(each, job), name="tfos_feed run", daemon=True).start()
@@ -92,15 +94,22 @@ class Runs(calls.Dealing):
 
     # For feeders.
 
-    def begin(self, run: int, partition: int) -> bool:
+    def begin(self, run: int, partition: int) -> Terms | None:
         with self._state.changed:
             self._dealing[caller()] = run, partition
             caller().on_close.callback(functools.partial(self._end, finished=False))
-            return self._schedule.begin(run, partition)
+            if not self._schedule.begin(run, partition):
+                return None
+            numbered = self._schedule.running[run].numbered
+            return numbered.terms(partition) if numbered else Terms()
 
-    def tail(self, run: int, partition: int, rows: int) -> int | None:
+    def see(self, run: int, partition: int, mark: Mark, changed: bool) -> bool:
         with self._state.changed:
-            return self._schedule.tail(run, partition, rows)
+            return self._schedule.see(run, partition, mark, changed)
+
+    def tail(self, run: int, partition: int, rows: int, shares: list[int] | None) -> int | None:
+        with self._state.changed:
+            return self._schedule.tail(run, partition, rows, shares)
 
     def finish(self, run: int) -> None:
         state = self._state

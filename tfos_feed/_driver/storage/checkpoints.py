@@ -3,13 +3,23 @@
 import contextlib
 import hashlib
 import json
-from typing import Any
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import Any, TypeVar
 
 from tfos_feed._core import checkpoint
-from tfos_feed._core.checkpoint import Manifest
+from tfos_feed._core.checkpoint import Manifest, Moment
 from tfos_feed._core.log import log
-from tfos_feed._driver.storage.filesystems import Storage
+from tfos_feed._driver.storage.claim import Claim
+from tfos_feed._driver.storage.filesystems import ChecksumError, Storage
 from tfos_feed._driver.storage.publication import Publication, check_writable
+from tfos_feed.errors import ClusterError
+
+_PAUSES = 0.5, 1.0, 2.0, 4.0  # Between the tries of a read.
+_DAMAGE = FileNotFoundError, IsADirectoryError, NotADirectoryError, ChecksumError
+
+_T = TypeVar("_T")
 
 
 class Checkpoints:
@@ -22,46 +32,79 @@ class Checkpoints:
         check_writable(storage, uri, "checkpoint_dir")
         self._files, self._root = storage.resolve(uri)
         self._arguments = checkpoint.fingerprint(tf_args)
-        finished = f"{self._root}/{checkpoint.FINISHED}"
-        if resume is None and self._epochs():
-            manifests = filter(None, map(self._manifest, self._epochs()))
-            if self._files.stat(finished):
-                self._refuse("a run that has finished")
-            if next((each.arguments for each in manifests), self._arguments) != self._arguments:
-                self._refuse("a run with other tf_args")
-        for epoch in self._epochs() if resume is False else []:
-            self._files.delete(self._folder(epoch))
-        self._files.delete(finished)
+        self._claim = self._patiently(lambda: Claim(self._files, self._root))
+        try:
+            self._patiently(lambda: self._take_over(resume))
+        except BaseException:
+            self.release()
+            raise
 
     def place(self) -> tuple[str, str]:
         if self._uri is None:
             raise ValueError("ctx.checkpoint_callback() needs TFCluster.run(..., checkpoint_dir=...).")
         return self._root, self._arguments
 
+    def check_claim(self) -> None:
+        self._claim.check()
+
+    def release(self) -> None:
+        if self._uri is not None:
+            self._claim.release()
+
     def newest(self) -> Manifest | None:
-        """The last checkpoint that is whole."""
-        for epoch in self._epochs():
-            manifest, digest = self._manifest(epoch), hashlib.sha256()
-            with contextlib.suppress(OSError):
-                for piece in self._files.read(f"{self._folder(epoch)}/{checkpoint.STATE}"):
-                    digest.update(piece)
-            if manifest and (manifest.epoch, manifest.sha256) == (epoch, digest.hexdigest()):
+        """The last checkpoint that is whole. One that cannot be read is an error, as it may well be whole."""
+        if self._uri is None:
+            return None
+        self._patiently(self.check_claim)
+        for moment in self._patiently(self._moments):
+            if manifest := self._patiently(partial(self._if_whole, moment)):
                 return manifest
             log.warning(
-                "The checkpoint %s is damaged; falling back to the one before, if any.", self._folder(epoch)
+                "The checkpoint %s is damaged; falling back to the one before, if any.", self._folder(moment)
             )
         return None
 
-    def prune(self, saved: int) -> None:
-        for epoch in [epoch for epoch in self._epochs() if epoch <= saved][checkpoint.KEEP :]:
-            self._files.delete(self._folder(epoch))
+    def prune(self, saved: Moment) -> None:
+        for moment in [moment for moment in self._moments() if moment <= saved][checkpoint.KEEP :]:
+            self._files.delete(self._folder(moment))
 
     def mark_finished(self) -> None:
-        if self._uri is not None and self._epochs():
+        if self._uri is not None and self._claim.is_held() and self._moments():
             with contextlib.closing(Publication(self._storage, self._root)) as publication:
                 publication.add(checkpoint.FINISHED, is_folder=False)
                 publication.write(json.dumps({"format": checkpoint.FORMAT}).encode())
                 publication.commit()
+        self.release()
+
+    def _take_over(self, resume: bool | None) -> None:
+        finished = f"{self._root}/{checkpoint.FINISHED}"
+        if resume is None and self._moments():
+            manifests = filter(None, map(self._manifest, self._moments()))
+            if self._files.stat(finished):
+                self._refuse("a run that has finished")
+            if next((each.arguments for each in manifests), self._arguments) != self._arguments:
+                self._refuse("a run with other tf_args")
+        for moment in self._moments() if resume is False else []:
+            self._files.delete(self._folder(moment))
+        self._files.delete(finished)
+
+    def _patiently(self, read: Callable[[], _T]) -> _T:
+        for pause in _PAUSES:
+            try:
+                return read()
+            except OSError as error:
+                log.warning(
+                    "Cannot read the checkpoints in %s; trying again in %g s: %s", self._root, pause, error
+                )
+                time.sleep(pause)
+        try:
+            return read()
+        except OSError as error:
+            failure = ClusterError(
+                f"Cannot read the checkpoints in {self._root}, which are left as they are: {error}"
+            )
+            failure.retryable = checkpoint.may_pass(error)
+            raise failure from error
 
     def _refuse(self, whose: str) -> None:
         raise ValueError(
@@ -69,22 +112,31 @@ class Checkpoints:
             "them, or resume=False to delete them and start afresh, or choose another folder."
         )
 
-    def _epochs(self) -> list[int]:
+    def _moments(self) -> list[Moment]:
         """Newest first."""
-        if self._uri is None or not self._files.stat(self._root):
-            return []
-        epochs = (checkpoint.epoch_of(entry.name) for entry in self._files.list(self._root))
-        return sorted((epoch for epoch in epochs if epoch is not None), reverse=True)
+        moments = (checkpoint.moment_of(entry.name) for entry in self._files.list(self._root))
+        return sorted(filter(None, moments), reverse=True)
 
-    def _folder(self, epoch: int) -> str:
-        return f"{self._root}/{checkpoint.folder_name(epoch)}"
+    def _folder(self, moment: Moment) -> str:
+        return f"{self._root}/{checkpoint.folder_name(*moment)}"
 
-    def _manifest(self, epoch: int) -> Manifest | None:
+    def _if_whole(self, moment: Moment) -> Manifest | None:
+        manifest, digest = self._manifest(moment), hashlib.sha256()
+        with contextlib.suppress(*_DAMAGE):
+            for piece in self._files.read(f"{self._folder(moment)}/{checkpoint.STATE}"):
+                digest.update(piece)
+        return (
+            manifest
+            if manifest and (manifest.moment, manifest.sha256) == (moment, digest.hexdigest())
+            else None
+        )
+
+    def _manifest(self, moment: Moment) -> Manifest | None:
         try:
             return Manifest.from_json(
-                b"".join(self._files.read(f"{self._folder(epoch)}/{checkpoint.MANIFEST}"))
+                b"".join(self._files.read(f"{self._folder(moment)}/{checkpoint.MANIFEST}"))
             )
         except checkpoint.NewerFormatError as error:
-            raise ValueError(f"The checkpoint {self._folder(epoch)} {error}. Upgrade it.") from None
-        except (OSError, ValueError, KeyError, TypeError):
+            raise ValueError(f"The checkpoint {self._folder(moment)} {error}. Upgrade it.") from None
+        except _DAMAGE:
             return None

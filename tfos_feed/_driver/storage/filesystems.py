@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator
@@ -21,13 +22,18 @@ class Entry:
     modified: int
 
 
+class ChecksumError(OSError):
+    """The file system says that a file's bytes are not those that were written."""
+
+
 class LocalFiles:
     """The driver's own disk, without Hadoop's checksum files. Paths are "file:" and an absolute path."""
 
     def stat(self, path: str) -> Entry | None:
-        if not os.path.exists(local := _local(path)):
+        try:
+            found = os.stat(local := _local(path))
+        except (FileNotFoundError, NotADirectoryError):
             return None
-        found = os.stat(local)
         return Entry(os.path.basename(local), os.path.isdir(local), found.st_size, found.st_mtime_ns)
 
     def list(self, path: str) -> list[Entry]:
@@ -127,6 +133,12 @@ def _entry(status: Any) -> Entry:
     )
 
 
+_JAVA_ERRORS: dict[str, type[OSError]] = {
+    "java.io.FileNotFoundException": FileNotFoundError,
+    "org.apache.hadoop.fs.ChecksumException": ChecksumError,
+}
+
+
 @contextlib.contextmanager
 def _as_os_error(path: str) -> Iterator[None]:
     from py4j.protocol import Py4JError
@@ -136,7 +148,12 @@ def _as_os_error(path: str) -> Iterator[None]:
         yield
     except (Py4JError, PySparkException) as error:
         java = getattr(error, "java_exception", None)
-        raise OSError(f"{path}: {java.toString() if java else error}") from None
+        text = str(java.toString() if java else error)
+        kind = next((kind for name, kind in _JAVA_ERRORS.items() if text.startswith(name)), OSError)
+        # Hadoop's local files call it "not found" whenever one cannot be opened.
+        if kind is FileNotFoundError and re.search(r"\((?!No such file)[A-Z][^()]*\)$", text):
+            kind = OSError
+        raise kind(f"{path}: {text}") from None
 
 
 class Storage:

@@ -53,9 +53,8 @@ class Request:
 
     def __post_init__(self) -> None:
         options.whole("batch_size", self.batch_size, 1)
-        if self.shuffle is True:
-            raise TypeError("shuffle is the size of a buffer in rows, such as 10_000, not True.")
-        options.whole("shuffle", self.shuffle or 0, 0)
+        if not isinstance(self.shuffle, bool):
+            options.whole("shuffle", self.shuffle or 0, 0)
         options.whole("seed", self.seed or 0, 0)
         for each in _values(self.dtypes):
             Declared.of(each)

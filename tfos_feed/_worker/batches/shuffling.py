@@ -4,7 +4,8 @@ import contextlib
 import itertools
 import os
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -17,6 +18,16 @@ from tfos_feed._worker.batches.shaping import Block
 
 _FAN_OUT = 64
 _MOST_PARTS = 8
+_KEYS = 1 << 62
+
+
+@dataclass(frozen=True)
+class Space:
+    """Where rows are sorted."""
+
+    memory: int
+    folder: str
+    tick: Callable[[], object] = lambda: None  # Tells of progress.
 
 
 class _Slots:
@@ -86,33 +97,64 @@ def _permuted(block: Block, rng: np.random.Generator) -> Block:
 
 
 def fully_shuffled(
-    blocks: Iterable[Block], paths: Paths, rows: int, memory: int, folder: str, rng: np.random.Generator
+    blocks: Iterable[Block], paths: Paths, rows: int, space: Space, rng: np.random.Generator
 ) -> Iterator[Block]:
-    """A uniform shuffle in bounded memory: rows go to random files, and each file is shuffled in turn."""
-    blocks, room = iter(blocks), memory // 2  # Rows are held twice while they are permuted.
-    held: list[Block] = []
-    nbytes = seen = 0
-    for block in blocks:
-        held.append(block)
-        nbytes, seen = nbytes + sum(map(sizes.of_column, block)), seen + len(block[0])
-        if nbytes > room and rows > 1:
-            break
-    else:
-        held = [join(held, paths())]
-        yield _permuted(held.pop(), rng)
+    """A uniform shuffle of so many rows."""
+    keyed = ([*block, rng.integers(_KEYS, size=len(block[0]))] for block in blocks)
+    return (block[:-1] for block in by_last_column(keyed, lambda: [*paths(), ()], rows, range(_KEYS), space))
+
+
+def by_last_column(
+    blocks: Iterable[Block], paths: Paths, rows: int, keys: range, space: Space
+) -> Iterator[Block]:
+    """Sorts in bounded memory: keys are evenly spread, so each part of their range is a file, sorted in its turn."""
+    room = space.memory // 2  # Rows are held twice while they are moved.
+    loads = _loads(blocks, paths, room)
+    load, nbytes = next(loads)
+    if len(load[0]) >= rows or len(keys) == 1:
+        for each, _ in itertools.chain([(load, 0)], loads):
+            order = np.argsort(each[-1])
+            yield [column[order] for column in each]
         return
-    counts = np.zeros(min(2 * nbytes * rows // seen // room + 1, _FAN_OUT), np.int64)
-    first = (held.pop() for _ in range(len(held)))
-    with tempfile.TemporaryDirectory(dir=folder) as scratch:
-        files = [os.path.join(scratch, str(number)) for number in range(len(counts))]
-        for block in itertools.chain(first, blocks):
-            targets = rng.integers(len(files), size=len(block[0]))
-            for target in np.unique(targets):
-                chosen = np.flatnonzero(targets == target)
-                spool.append(files[target], [column[chosen] for column in block])
-                counts[target] += len(chosen)
-        for file, count in zip(files, counts.tolist(), strict=True):
+    parts = min(max(3 * nbytes * rows // len(load[0]) // room // 2 + 1, 2), _FAN_OUT)
+    width, counts = -(-len(keys) // parts), np.zeros(parts, np.int64)
+    with tempfile.TemporaryDirectory(dir=space.folder) as scratch:
+        files = [os.path.join(scratch, str(number)) for number in range(parts)]
+        while load:
+            targets = ((load[-1] - keys.start) // width).astype(np.uint8)
+            counts += (found := np.bincount(targets, minlength=parts))
+            for file, chosen in zip(
+                files, np.split(np.argsort(targets, kind="stable"), np.cumsum(found)), strict=False
+            ):
+                if len(chosen):
+                    spool.append(file, [column[chosen] for column in load])
+            space.tick()
+            load = []
+            load, _ = next(loads, ([], 0))
+        for number, (file, count) in enumerate(zip(files, counts.tolist(), strict=True)):
             if count:
-                yield from fully_shuffled(spool.read(file), paths, count, memory, folder, rng)
+                yield from by_last_column(
+                    spool.read(file), paths, count, keys[number * width :][:width], space
+                )
                 with contextlib.suppress(OSError):
                     os.remove(file)
+
+
+def _loads(blocks: Iterable[Block], paths: Paths, room: int) -> Iterator[tuple[Block, int]]:
+    """Blocks of up to about so many bytes, each with its size."""
+    held: list[Block] = []
+    nbytes = 0
+    for block in blocks:
+        size = sum(map(sizes.of_column, block))
+        if held and nbytes + size > room:
+            yield _taken(held, paths), nbytes
+            nbytes = 0
+        held.append(block)
+        nbytes += size
+    yield _taken(held, paths), nbytes
+
+
+def _taken(held: list[Block], paths: Paths) -> Block:
+    joined = join(held, paths())
+    held.clear()
+    return joined

@@ -1,14 +1,17 @@
 """One pass as batches: where stripes become steps, and steps are counted."""
 
-from collections.abc import Callable, Iterator
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from tfos_feed._columns import from_rows
-from tfos_feed._core import steps
+from tfos_feed._core import order, steps
 from tfos_feed._core.epochs import HEAD, Extent, extent
-from tfos_feed._core.messages import Tally
+from tfos_feed._core.messages import Deal, Tally
 from tfos_feed._core.steps import LOOK, Plan
 from tfos_feed._worker.batches import batching, shuffling
 from tfos_feed._worker.batches.options import Request
@@ -16,6 +19,7 @@ from tfos_feed._worker.batches.shaping import Block, Shaper
 from tfos_feed._worker.passes.as_rows import ClusterRows
 from tfos_feed._worker.passes.position import Position
 from tfos_feed._worker.passes.share import Interrupted, Share
+from tfos_feed._worker.passes.trail import Place
 from tfos_feed.errors import ClusterError
 
 _SHUFFLE_MEMORY = 8 << 20  # At least; `queue_bytes` where that is more.
@@ -31,11 +35,24 @@ def training(
 ) -> Iterator[Block]:
     """A reader that is only `looking` is no epoch, and within the head it can always be rewound."""
     link, me = position.link, object()
-    share = position.open(request.form(purpose), request.batch_size, request.rows_for(LOOK), me)
+    # A look is for the columns' types, which need neither a shuffle nor numbers.
+    deal = (
+        position.deal(request.shuffle is True, request.seed) if purpose == "train" and not looking else None
+    )
+    if looking and request.shuffle is True:
+        request = replace(request, shuffle=0)
+    share = position.open(
+        replace(request.form(purpose), deal=deal), request.batch_size, request.rows_for(LOOK), me
+    )
     knows_the_end = position.finished_passes > 0 or position.counted
     count = rows = 0
     try:
-        for block, plan in _batches(position, share, request, shaper, lambda: position.reader is me):
+        place = _place(position, share, deal, request.batch_size) if deal else None
+        if purpose == "train" and not looking:
+            position.trail.begin(place if position.wants_ids else None)
+        followed = bool(place and position.wants_ids)
+        for block, plan in _batches(position, share, request, shaper, lambda: position.reader is me, place):
+            ids = block.pop() if deal else None
             count, rows = count + 1, rows + len(block[0])
             if not looking and purpose == "train" and not link.stop.allows((share.id, count)):
                 return position.terminate()
@@ -43,6 +60,8 @@ def training(
                 if position.reader is not me:
                     raise Interrupted
                 link.tick()
+                if followed and ids is not None:
+                    position.trail.hand_out(ids, plan is not None)
                 if count <= HEAD:  # The user may change a batch in place, and we may need its rows again.
                     block = [column.copy() for column in block]
                 tally = _tally(request, count, rows, share.waited, plan)
@@ -108,6 +127,32 @@ def validation_share(position: Position, request: Request, extra: str | None) ->
     return Share(link, form, pass_id, totals, pass_id)
 
 
+def _place(position: Position, share: Share, deal: Deal, batch_size: int) -> Place:
+    """At the start of a pass."""
+    place = Place(share.id, position.epoch, deal.resumes, batch_size)
+    if deal.whole and (skip := share.wait_until_whole()) is not None and deal.shuffle:
+        place.shuffle, place.skip = deal.shuffle, skip
+        if not deal.resumes and deal.shuffle.dealt != position.epoch:
+            place.shuffle = replace(deal.shuffle, epoch=position.epoch, lanes=position.link.briefing.workers)
+    return place
+
+
+def _with_ids(stripes: Iterable[Any], shaped: Callable[[Iterable[Any]], Iterator[Block]]) -> Iterator[Block]:
+    """Numbered stripes, as blocks whose last column is the ids."""
+    waiting: deque[np.ndarray] = deque()
+
+    def rows() -> Iterator[Any]:
+        for stripe in stripes:
+            waiting.append(stripe["ids"])
+            yield stripe["rows"]
+
+    for block in shaped(rows()):
+        ids, count = waiting.popleft(), len(block[0])
+        if count < len(ids):
+            waiting.appendleft(ids[count:])
+        yield [*block, ids[:count]]
+
+
 def _tally(request: Request, count: int, rows: int, waited: float, plan: Plan | None) -> Tally:
     if plan is None:
         return Tally(request.batch_size, count, rows, waited=waited)
@@ -117,29 +162,38 @@ def _tally(request: Request, count: int, rows: int, waited: float, plan: Plan | 
 
 
 def _batches(
-    position: Position, share: Share, request: Request, shaper: Shaper, wanted: Callable[[], bool]
+    position: Position,
+    share: Share,
+    request: Request,
+    shaper: Shaper,
+    wanted: Callable[[], bool],
+    place: Place | None = None,
 ) -> Iterator[tuple[Block, Plan | None]]:
     link, rank = position.link, position.link.rank or 0
     # No further than another worker's queue lets the feeders go, as that one may be waiting for this one.
     patience = (
         0 if position.round and position.round.stream else min(link.briefing.queue_bytes // 2, _PATIENCE)
     )
-    blocks: Any = shaper.blocks(share.stripes(wanted), patience)
+    shaped = partial(shaper.blocks, patience=patience)
+    blocks = _with_ids(share.stripes(wanted), shaped) if place else shaped(share.stripes(wanted))
 
     def paths() -> Any:
-        return shaper.paths
+        return [*shaper.paths, ()] if place else shaper.paths
 
     def plan() -> Plan:
         assert share.totals
         return steps.plan(share.totals, rank, request.batch_size, request.drop_remainder)
 
-    if request.shuffle:
+    space = shuffling.Space(max(link.briefing.queue_bytes, _SHUFFLE_MEMORY), link.setup.folder, link.tick)
+    if place and (shuffle := place.shuffle) and share.totals:
+        total = place.skip + sum(share.totals)
+        if not place.resumes:
+            blocks = ([*block[:-1], order.in_later_epoch(shuffle, total, block[-1])] for block in blocks)
+        blocks = shuffling.by_last_column(blocks, paths, share.totals[rank], range(place.skip, total), space)
+    elif request.shuffle:
         rng = np.random.default_rng(None if request.seed is None else [request.seed, rank, position.epoch])
         if share.kept_as and share.totals:
-            memory = max(link.briefing.queue_bytes, _SHUFFLE_MEMORY)
-            blocks = shuffling.fully_shuffled(
-                blocks, paths, share.totals[rank], memory, link.setup.folder, rng
-            )
+            blocks = shuffling.fully_shuffled(blocks, paths, share.totals[rank], space, rng)
         else:
             blocks = shuffling.shuffled(blocks, paths, request.shuffle, rng)
     return batching.batches(blocks, paths, request.batch_size, request.drop_remainder, plan)

@@ -4,12 +4,14 @@ import contextlib
 import threading
 from typing import Any
 
+from tfos_feed._core.checkpoint import Rest
 from tfos_feed._core.epochs import HEAD, Extent, extent
-from tfos_feed._core.messages import Form, Round, SeatState, Tally
+from tfos_feed._core.messages import Deal, Form, Round, SeatState, Shuffle, Tally
 from tfos_feed._wire import calls
 from tfos_feed._wire.transport import LinkError
 from tfos_feed._worker.link import Link
 from tfos_feed._worker.passes.share import Share
+from tfos_feed._worker.passes.trail import Trail
 from tfos_feed.errors import ClusterError, DataError
 
 
@@ -26,6 +28,11 @@ class Position:
         self.cursor = 0  # Where the dealing of tail rows has got to, for a checkpoint.
         self.resumed = 0  # The epochs in the checkpoint that this round went on from.
         self.saved = 0  # The epochs in the last checkpoint that this worker made.
+        self.first_epoch = 0  # What `epoch` was when this round began.
+        self.rest: Rest | None = None  # From a checkpoint, of the pass with the number `interrupted`.
+        self.interrupted: int | None = None
+        self.wants_ids = False  # For checkpoints in mid-epoch.
+        self.trail = Trail()
         self.counted = False
         self.batched_by: object = None  # The feed that has read this round with `batches` or `dataset`.
         self._parked: dict[Form, tuple[Share, Tally]] = {}
@@ -56,10 +63,32 @@ class Position:
                 if number:
                     self.leave(for_good=True)
                     link.passes.quit_round(link.rank, number)
-                    self.resumed = 0
+                    self.resumed, self.first_epoch, self.interrupted = 0, self.epoch, None
                 self.round, self.finished_passes, self.counted = work, 0, False
                 self.batched_by, self._parked = None, {}
         return work
+
+    def deal(self, shuffles: bool, seed: int | None) -> Deal | None:
+        """For the next pass over the training rows."""
+        assert self.round
+        with self.lock:
+            if self.share and not self.share.rewindable:
+                self.leave()
+        if self.round.stream:
+            if shuffles:
+                raise DataError(
+                    "shuffle=True needs all rows, and a stream has no end. Give the size of a buffer."
+                )
+            return None
+        seeded = shuffles and seed is not None
+        if self.rest and self.epoch == self.interrupted:
+            return Deal(self.rest.shuffle, seeded, shuffles or bool(self.rest.shuffle), resumes=True)
+        if not shuffles:
+            return Deal() if self.wants_ids else None
+        entropy = self.link.briefing.entropy if seed is None else int(seed)
+        return Deal(
+            Shuffle(entropy, self.first_epoch if self.round.cache else self.epoch), seeded, whole=True
+        )
 
     def open(self, form: Form, batch_size: int, floor: int, reader: object) -> Share:
         """Rewinds a pass of this form that has only been looked at, or else enters the next."""

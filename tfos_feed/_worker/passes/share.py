@@ -71,6 +71,17 @@ class Share:
                     self._forgotten += 1
             yield stripe
 
+    def wait_until_whole(self) -> int | None:
+        """Its rows are then read from the node's files. If they went by place, returns the place of the first."""
+        link, began = self._link, time.monotonic()
+        with link.starving(self.id):
+            answer = link.passes.sealed(link.rank or 0, self.id)
+        self.waited += time.monotonic() - began
+        if answer is None:
+            raise Interrupted
+        (self.totals, skip), self.kept_as = answer, self.kept_as or self.id
+        return skip
+
     def _fetch(self) -> bool:
         link = self._link
         if self.totals and self._received == self.totals[link.rank or 0]:

@@ -13,6 +13,7 @@ from tfos_feed._core import nest
 from tfos_feed._worker.link import Link
 
 _KEEP_STEPS = ("map", "prefetch", "with_options", "shuffle", "enumerate")
+_KEEP_BATCHES = ("map", "prefetch", "with_options", "enumerate", "repeat", "take")
 _CHANGE_STEPS = (
     "apply", "batch", "concatenate", "filter", "flat_map", "ignore_errors", "interleave", "padded_batch",
     "ragged_batch", "rebatch", "repeat", "shard", "skip", "take", "take_while", "unbatch",
@@ -22,7 +23,7 @@ _UNEQUAL = (
 )
 _WARNINGS = {
     "shuffle": ".shuffle() on a feed's dataset shuffles whole batches, and reads ahead of the report. Use "
-    "feed.dataset(..., shuffle=rows).",
+    "feed.dataset(..., shuffle=True).",
     "filter": ".filter() " + _UNEQUAL.format("Filter in Spark."),
     "ignore_errors": ".ignore_errors() " + _UNEQUAL.format("Drop the bad rows in Spark."),
     "unbatch": ".unbatch() " + _UNEQUAL.format("To change rows, use feed.dataset(..., map=...)."),
@@ -149,6 +150,7 @@ def _derive(name: str) -> Callable[..., FeedDataset]:
     def method(self: FeedDataset, *args: Any, **kwargs: Any) -> FeedDataset:
         if name in _WARNINGS:
             self._link.warn(_WARNINGS[name])
+        self._link.regroups |= name not in _KEEP_BATCHES
         inner = getattr(tf.data.Dataset, name)(self, *args, **kwargs)
         return FeedDataset(inner, self._link, self._steps if name in _KEEP_STEPS else None)
 

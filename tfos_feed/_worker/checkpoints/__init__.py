@@ -1,0 +1,1 @@
+"""Checkpoints, as far as they need no TensorFlow."""
