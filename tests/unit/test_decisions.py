@@ -168,7 +168,7 @@ def test_nodes_on_one_host_never_share_a_gpu():
 
 def test_a_manifest_of_format_1_opens_and_a_newer_one_is_refused():
     stored = b'{"format": 1, "epoch": 3, "arguments": "a", "sha256": "b", "cursor": 7}'
-    assert checkpoint.Manifest.from_json(stored) == checkpoint.Manifest(3, "a", "b", 7)
+    assert checkpoint.Manifest.from_json(stored) == checkpoint.Manifest(3, "a", "b", 7, passes=3)
     with pytest.raises(checkpoint.NewerFormatError):
         checkpoint.Manifest.from_json(stored.replace(b"1", b"99"))
 
