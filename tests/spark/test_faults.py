@@ -63,7 +63,7 @@ def test_a_terminal_gets_a_bar(monkeypatch):
 
     monkeypatch.setattr(sys, "stderr", terminal := Terminal())
     progress = console.Progress()
-    progress.update(2, 500, 1000, 1.0)
+    progress.update("epoch 2", 500, 1000, 1.0, waiting=False)
     console.show_output("worker:0", [(True, "a line")])  # Draws the bar again below it.
     progress.close()
     assert all(text in terminal.getvalue() for text in ("epoch 2:  50%", "rows/s", "[worker:0] a line"))
