@@ -25,6 +25,24 @@ def is_list(kind: pa.DataType) -> bool:
     return bool(pa.types.is_list(kind) or pa.types.is_large_list(kind))
 
 
+def mended(batch: pa.RecordBatch) -> pa.RecordBatch:
+    """Spark 3.5 sends an array of no rows without its one offset, and Arrow's kernels then read past the buffer."""
+    if not any(field.type.num_fields for field in batch.schema):
+        return batch
+    return pa.RecordBatch.from_arrays(list(map(_mended, batch.columns)), schema=batch.schema)
+
+
+def _mended(array: pa.Array) -> pa.Array:
+    kind = array.type
+    if not len(array):
+        return pa.array([], kind)
+    if not kind.num_fields or array.offset:
+        return array
+    children = map(array.field, range(kind.num_fields)) if pa.types.is_struct(kind) else [array.values]
+    own = array.buffers()[: kind.num_buffers]
+    return pa.Array.from_buffers(kind, len(array), own, array.null_count, 0, list(map(_mended, children)))
+
+
 def entries(maps: pa.Array) -> pa.Array:
     """Maps as lists of structs."""
     pairs = pa.StructArray.from_arrays(maps.values.flatten(), ["keys", "values"])

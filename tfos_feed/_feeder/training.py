@@ -36,6 +36,9 @@ def feed_rows(route: Route, form: Form, rows: Iterable[Any]) -> None:
 
 def feed_arrow(route: Route, form: Form, names: Sequence[Name], batches: Iterable[Any]) -> Iterator[Any]:
     """For `mapInArrow`."""
+    from tfos_feed._columns.from_arrow import mended
+
+    batches = map(mended, batches)
 
     def source(numbering: Numbering | None) -> Iterable[Chunk]:
         dealt = numbering.batches(batches) if numbering else batches

@@ -137,7 +137,7 @@ def score(
 
     from tfos_feed._columns import from_arrow
 
-    for whole in filter(len, batches):
+    for whole in map(from_arrow.mended, filter(len, batches)):
         model = _load(reference)
         widest = int(
             np.max(sum(from_arrow.row_bytes(whole.column(position), True) for position, _, _ in feeds))
