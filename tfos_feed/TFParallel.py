@@ -19,7 +19,7 @@ def run(
     With `use_barrier` they all run at once. Without it, as many run at a time as Spark has task slots.
     """
     _options.whole("num_executors", num_executors, 1)
-    sc = _context.context_of(sc)
+    given, sc = sc, _context.context_of(sc)
     slots = _context.settled_task_slots(sc, num_executors)
     if use_barrier and slots < num_executors and not _context.is_dynamic(sc):
         raise StartupError(
@@ -34,6 +34,6 @@ def run(
         options = _options.ClusterOptions(
             wave, input_mode=_options.InputMode.TENSORFLOW, part_of=(len(results), num_executors)
         )
-        with _cluster.start(sc, map_fn, tf_args, options) as cluster:
+        with _cluster.start(given, map_fn, tf_args, options) as cluster:
             results += cluster.shutdown(timeout=-1)
     return results

@@ -14,7 +14,7 @@ from tfos_feed._core.clock import Clock
 from tfos_feed._core.dealing import Ledger
 from tfos_feed._core.epochs import HEAD, Extent, extent
 from tfos_feed._core.failures import Failure
-from tfos_feed._core.messages import Form, NodeStatus, Offer, Round, Tally, WorkerStatus
+from tfos_feed._core.messages import Form, NodeStatus, Offer, Sight, Round, Tally, WorkerStatus
 from tfos_feed._core.passes import Schedule
 
 TF = "tensorflow.python.framework.errors_impl."
@@ -153,17 +153,27 @@ def test_nodes_spread_over_executors_before_they_double_up(nodes, executors, ran
     assert sum(load) == nodes and max(load) - min(load) <= 1
 
 
-def test_nodes_on_one_host_never_share_a_gpu():
+def test_a_node_whose_gpu_is_taken_can_only_be_a_ps():
     ps, first, second = wanted = placement.roles(3, 1, None, False)
-    placed = {first: Offer("a", "1", ("0",))}
-    assert placement.admit(Offer("b", "2", ("0",)), placed, wanted, 1) == second
-    assert placement.admit(Offer("a", "2", ("0",)), placed, wanted, 1) == ps
-    placed[ps] = Offer("a", "2", ("0",))
-    assert "GPU 0 on a is taken" in placement.admit(Offer("a", "2", ("0",)), placed, wanted, 1)
-    assert placement.visible(["1"], "4, 7") == ("7",)
-    for host_gpus, shares in [("0123", [(), ("0", "1"), ("2", "3")]), ("0", [(), (), ()])]:
-        unscheduled = dict.fromkeys(wanted, Offer("a", "1", None, tuple(host_gpus)))
-        assert [placement.gpus(role, unscheduled) for role in wanted] == shares
+    sight = Sight(("0",))
+    placed = {first: Offer("a", "1", sight)}
+    assert placement.admit(Offer("b", "2", sight), placed, wanted, 1, 1) == second
+    assert placement.admit(Offer("a", "2", sight), placed, wanted, 1, 1) == ps
+    placed[ps] = Offer("a", "2", sight)
+    assert "GPU 0 on a is taken" in placement.admit(Offer("a", "2", sight), placed, wanted, 1, 1)
+
+
+def test_workers_pass_the_proxy_by_and_the_users_exceptions_stay():
+    spec = {"chief": ["10.0.0.1:7"], "worker": ["[fd00::2]:7", "10.0.0.1:8"]}
+    assert placement.past_the_proxy(spec, {}) == "localhost,10.0.0.1,fd00::2"
+    assert placement.past_the_proxy({}, {"no_proxy": "a,b"}) == "a,b,localhost"
+    assert placement.past_the_proxy({}, {"no_proxy": "a", "no_grpc_proxy": "c"}) == "c,localhost"
+
+
+def test_only_a_later_attempt_at_the_same_call_is_the_same_run():
+    first = {"application": "a", "attempt": "1", "call": 1}
+    changes = [{"attempt": "2"}, {}, {"attempt": "2", "call": 2}, {"attempt": "2", "application": "b"}]
+    assert [checkpoint.is_same_run(first, first | change) for change in changes] == [True, False, False, False]
 
 
 def test_a_manifest_of_format_1_opens_and_a_newer_one_is_refused():

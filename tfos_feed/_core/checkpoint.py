@@ -4,6 +4,7 @@ epoch-000003/state.npz       the variables: "model_0", ..., and "optimizer_0", .
 epoch-000003/manifest.json   a Manifest, with "format"
 epoch-000003-step-000000120/ the same, 120 steps later
 finished.json                there once a run has ended well
+attempt.json                 which attempt of a YARN application has begun the run
 .claim-*                     there while a job uses the folder
 """
 
@@ -22,6 +23,8 @@ from tfos_feed._core.messages import Mark, Shuffle
 FORMAT = 2
 KEEP = 3
 STATE, MANIFEST, FINISHED, CLAIM = "state.npz", "manifest.json", "finished.json", ".claim-"
+
+ATTEMPT = "attempt.json"
 
 Moment = tuple[int, int]  # The epochs that are done, and the steps of the next.
 
@@ -97,6 +100,11 @@ class Manifest:
         except (ValueError, LookupError, TypeError, AttributeError, zlib.error):
             return None
         raise NewerFormatError(f"has format {number}, and this tfos_feed reads up to {FORMAT}")
+
+
+def is_same_run(before: Mapping[str, Any], now: Mapping[str, Any]) -> bool:
+    """Whether an earlier attempt of this application had come to the same call of `TFCluster.run`."""
+    return before.get("attempt") != now["attempt"] and all(before.get(k) == now[k] for k in ("application", "call"))
 
 
 def folder_name(epoch: int, step: int = 0) -> str:

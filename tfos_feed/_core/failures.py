@@ -103,6 +103,12 @@ def may_pass(failure: Failure) -> bool:
     )
 
 
+WHY_LOST = (
+    "Most often its container was killed for its memory (OOMKilled, on Kubernetes): raise "
+    "spark.executor.memoryOverhead. Otherwise it was pre-empted, or its host is down."
+)
+
+
 def describe_exit(code: int) -> str:
     if code >= 0:
         return f"exited with code {code} before map_fun returned."

@@ -161,13 +161,21 @@ class NodeStatus:
 
 
 @dataclass(frozen=True)
+class Sight:
+    """What an executor knows of GPUs."""
+
+    addresses: tuple[str, ...] | None = None  # What Spark gave it; None if Spark does not hand out GPUs.
+    listed: tuple[str, ...] | None = None  # Its CUDA_VISIBLE_DEVICES, if that is set.
+    uuids: tuple[str, ...] = ()  # Of those in its container, by index.
+
+
+@dataclass(frozen=True)
 class Offer:
     """Where a launch task finds itself."""
 
     host: str
     executor: str
-    gpus: tuple[str, ...] | None = None  # What Spark gave the task; None if Spark does not schedule GPUs.
-    host_gpus: tuple[str, ...] = ()
+    sight: Sight = Sight()
     cpus: int = 1
 
 

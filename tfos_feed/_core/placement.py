@@ -1,9 +1,10 @@
-"""Which node has which role, on which executor, with which GPUs and how many threads."""
+"""Which node has which role, on which executor, with how many threads and which surroundings."""
 
 import json
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 
+from tfos_feed._core import gpus
 from tfos_feed._core.messages import Offer, Role
 
 ONLY_SERVES = ("ps", "evaluator")
@@ -22,7 +23,7 @@ def roles(nodes: int, num_ps: int, master_node: str | None, eval_node: bool) -> 
     return result
 
 
-def admit(offer: Offer, placed: Mapping[Role, Offer], wanted: Sequence[Role], executors: int) -> Role | str:
+def admit(offer: Offer, placed: Mapping[Role, Offer], wanted: Sequence[Role], executors: int, gpus_each: int | None = None) -> Role | str:
     """The role for a launch task's node, or the reason to turn it away."""
     vacant = [role for role in wanted if role not in placed]
     if not vacant:
@@ -32,42 +33,10 @@ def admit(offer: Offer, placed: Mapping[Role, Offer], wanted: Sequence[Role], ex
     here = load[offer.host, offer.executor]
     if here > share or (here == share and sum(n > share for n in load.values()) >= extra):
         return "another executor has fewer nodes"
-    taken = {
-        gpu
-        for role, each in placed.items()
-        if each.host == offer.host and role.job_name != "ps"
-        for gpu in each.gpus or ()
-    }
-    clash = taken.intersection(offer.gpus or ())
-    fitting = [role for role in vacant if role.job_name == "ps" or not clash]
-    if not fitting:
-        return f"GPU {', '.join(sorted(clash))} on {offer.host} is taken by another node"
-    return min(fitting, key=lambda role: role.job_name == "ps")
-
-
-def visible(addresses: Sequence[str], already_visible: str | None) -> tuple[str, ...]:
-    """Spark's GPU addresses count within CUDA_VISIBLE_DEVICES, where that is set."""
-    devices = [each.strip() for each in (already_visible or "").split(",") if each.strip()]
-    return tuple(devices[int(a)] if a.isdigit() and int(a) < len(devices) else a for a in addresses)
-
-
-def gpus(role: Role, placed: Mapping[Role, Offer]) -> tuple[str, ...] | None:
-    """The GPUs for a node; None where there are none to hand out.
-
-    Without Spark's scheduling a host's GPUs are split evenly. If there are too few, nobody gets one.
-    """
-    offer = placed[role]
-    if role.job_name == "ps":
-        return ()
-    if offer.gpus is not None or not offer.host_gpus:
-        return offer.gpus
-    rivals = sorted(
-        other.executor_id
-        for other, each in placed.items()
-        if (each.host, each.host_gpus) == (offer.host, offer.host_gpus) and other.job_name != "ps"
-    )
-    share, place = len(offer.host_gpus) // len(rivals), rivals.index(role.executor_id)
-    return offer.host_gpus[place * share : (place + 1) * share]
+    needy = [each for role, each in placed.items() if role.job_name != "ps"]
+    shares = gpus.place([*needy, offer], gpus_each) if gpus_each else []
+    fitting = [role for role in vacant if role.job_name == "ps" or not isinstance(shares, str)]
+    return min(fitting, key=lambda role: role.job_name == "ps") if fitting else str(shares)
 
 
 def threads(role: Role, placed: Mapping[Role, Offer], executor_cores: int | None) -> int:
@@ -88,6 +57,13 @@ def tf_config(role: Role, cluster_spec: Mapping[str, list[str]]) -> str:
     cluster = {tf_job(job): addresses for job, addresses in cluster_spec.items()}
     task = {"type": tf_job(role.job_name), "index": role.task_index}
     return json.dumps({"cluster": cluster, "task": task})
+
+
+def past_the_proxy(cluster_spec: Mapping[str, list[str]], env: Mapping[str, str]) -> str:
+    """A value for `no_grpc_proxy`. Only gRPC reads that, and then in place of `no_proxy`."""
+    hosts = [address.rpartition(":")[0].strip("[]") for job in cluster_spec.values() for address in job]
+    before = env.get("no_grpc_proxy", env.get("no_proxy", ""))
+    return ",".join(filter(None, dict.fromkeys([before, "localhost", *hosts])))
 
 
 def host_port(host: str, port: int) -> str:

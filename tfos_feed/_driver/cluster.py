@@ -3,6 +3,7 @@
 import atexit
 import math
 import sys
+import threading
 import time
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -32,24 +33,24 @@ _open: list["TFCluster"] = []
 
 
 def start(sc: Any, map_fun: Callable[[Any, Any], Any], tf_args: Any, options: ClusterOptions) -> "TFCluster":
-    sc = spark.context_of(sc)
+    storage, default_fs, sc = Storage(sc), spark.default_fs(sc), spark.context_of(sc)
     if not callable(map_fun):
         raise TypeError(f"map_fun must be a function of (args, ctx), not {map_fun!r}.")
     launcher.node_ports(options.env)
     patience = spark.heartbeat_timeout()
     program, broadcasts = pickling.pack(sc, map_fun, tf_args)
-    storage = Storage(sc)
-    for cluster in _open:
+    for cluster in list(_open):
         state = cluster._attempts.coordinator.state
         if state.ended and not (state.cause and state.options.max_restarts):
             cluster._site.checkpoints.release()  # Nobody has asked for its outcome yet.
     checkpoints = Checkpoints(storage, options.checkpoint_dir, tf_args, options.resume)
-    if any(not cluster._attempts.coordinator.state.ending for cluster in _open):
+    own = [cluster for cluster in list(_open) if cluster._thread is threading.current_thread()]
+    if any(not cluster._attempts.coordinator.state.ending for cluster in own):
         log.warning(
             "An earlier cluster is still open, and its nodes keep running. Call its shutdown(), or use `with`."
         )
     bind_host, host = spark.driver_hosts(sc)
-    site = Site(sc, options, program, storage, checkpoints, bind_host, host, spark.default_fs(sc), patience)
+    site = Site(sc, options, program, storage, checkpoints, bind_host, host, default_fs, patience)
     try:
         return TFCluster(site, Attempts(site, broadcasts))
     except BaseException:
@@ -72,6 +73,7 @@ class TFCluster:
 
     def __init__(self, site: Site, attempts: Attempts) -> None:
         self._site, self._attempts = site, attempts
+        self._thread = threading.current_thread()  # Other threads' clusters run beside it on purpose.
         _open.append(self)
 
     @property

@@ -5,13 +5,15 @@ import math
 import os
 import time
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
-from tfos_feed._core import placement
+from tfos_feed._core import gpus, placement
 from tfos_feed._core.failures import Failure
 from tfos_feed._core.log import NOTICE_SECONDS, log
 from tfos_feed._core.messages import NodeSettings, Role
 from tfos_feed._core.options import port_range
+from tfos_feed._driver import executors
 from tfos_feed._driver.coordinator.monitor import Coordinator
 from tfos_feed._driver.spark import context as spark
 from tfos_feed._driver.spark.jobs import Job, callers_properties
@@ -82,13 +84,14 @@ class Launcher:
         roles = self._options.roles
         on_driver = [role for role in roles if role.job_name == "ps" and self._options.driver_ps_nodes]
         self._members.wanted = [role for role in roles if role not in on_driver]
-        self._wait_for_executors()
+        executors.wait_for(self._coordinator, self._wait)
         self._check_gpus()
         self._start_on_driver(on_driver)
         job = self._run_waves()
         self._probe()
+        shares = {} if self._state.failures else self._place_gpus()
         if not self._state.failures:
-            self._coordinator.start_workers(self._environment())
+            self._coordinator.start_workers(self._environment(shares))
         self._wait(
             lambda: all(node.loaded for node in self._state.nodes.values()), "the workers to load map_fun"
         )
@@ -115,39 +118,37 @@ class Launcher:
                     "The driver is waiting for %s (%.0f s so far).%s", what, now - self._began, advice
                 )
 
-    def _wait_for_executors(self) -> None:
-        sc = self._sc
-        wanted = min(spark.asked_executors(sc), len(self._members.wanted))
-        patience = min(spark.EXECUTOR_SECONDS, self._options.reservation_timeout / 2)
-
-        def enough() -> bool:
-            live = spark.live_executors(sc)
-            if 0 < live < wanted and time.monotonic() - self._began > patience:
-                log.warning("Only %d of %d executors have come; nodes will share them.", live, wanted)
-                return True
-            return live >= wanted
-
-        if not spark.is_dynamic(sc):
-            self._wait(
-                enough, f"{wanted} executors", " Check that the cluster has the cores and memory for them."
-            )
-        elif spark.setting(sc, "spark.dynamicAllocation.cachedExecutorIdleTimeout"):
-            log.warning(
-                "Spark may release an executor that hosts a node, as it looks idle. Unset "
-                "spark.dynamicAllocation.cachedExecutorIdleTimeout, or make it longer than the training."
-            )
-
     def _check_gpus(self) -> None:
-        sc = self._sc
-        per_task = float(spark.setting(sc, "spark.task.resource.gpu.amount") or 0)
+        sc, members = self._sc, self._members
+        members.gpus_by_executor = partial(spark.gpus_by_executor, sc)
         per_executor = int(spark.setting(sc, "spark.executor.resource.gpu.amount") or 0)
-        if per_task and per_executor and not spark.is_dynamic(sc):
-            room = max(spark.live_executors(sc), spark.asked_executors(sc)) * (
-                per_executor // math.ceil(per_task)
-            )
-            needy = sum(role.job_name != "ps" for role in self._members.wanted)
+        per_task = math.ceil(float(spark.setting(sc, "spark.task.resource.gpu.amount") or 0))
+        if per_task and per_executor and not spark.has_one_jvm(sc):
+            members.gpus_each = per_task
+            room = max(spark.live_executors(sc), spark.asked_executors(sc)) * (per_executor // per_task)
+            needy = sum(role.job_name != "ps" for role in members.wanted)
             if needy > room:
                 self._fail(f"{needy} nodes need GPUs of their own, and the executors have enough for {room}.")
+
+    def _place_gpus(self) -> dict[Role, gpus.Gpus]:
+        """Empty where there are no GPUs to hand out."""
+        placed = self._members.placed
+        needy = [role for role in self._options.roles if role.job_name != "ps"]
+        if not any(gpus.of_executor(placed[role].sight) for role in needy):
+            return {}
+        shares = gpus.place([placed[role] for role in needy], self._members.gpus_each, not self._options.part_of)
+        if "CUDA_VISIBLE_DEVICES" in self._options.env:
+            return {}
+        if isinstance(shares, str):
+            self._fail(f"{shares}.")
+            return {}
+        if without := [role.name for role, share in zip(needy, shares, strict=True) if not share]:
+            log.warning(
+                "%s gets no GPU, as a host has fewer GPUs than nodes. Use fewer nodes, or share on purpose "
+                "with env={'CUDA_VISIBLE_DEVICES': ...}.",
+                " and ".join(without),
+            )
+        return dict(zip(needy, shares, strict=True))
 
     def _start_on_driver(self, roles: list[Role]) -> None:
         from pyspark import SparkFiles
@@ -217,28 +218,21 @@ class Launcher:
                 self._state.tell(others[target.role.executor_id % len(others)]).probe(target.name, ports)
         self._wait(lambda: all(node.probed for node in nodes), "the nodes to reach one another")
 
-    def _environment(self) -> Callable[[Role], dict[str, str]]:
+    def _environment(self, shares: dict[Role, gpus.Gpus]) -> Callable[[Role], dict[str, str]]:
         sc, placed, spec = self._sc, self._members.placed, self._coordinator.cluster_spec()
-        cores = None if spark.is_on_one_host(sc) else spark.setting(sc, "spark.executor.cores")
+        cores = spark.executor_cores(sc)
         chosen = {**sc.environment, **self._options.env}
 
         def environment(role: Role) -> dict[str, str]:
-            threads = str(placement.threads(role, placed, int(cores) if cores else None))
+            threads = str(placement.threads(role, placed, cores))
             env = {"OMP_NUM_THREADS": threads, "TF_NUM_INTRAOP_THREADS": threads}
             if "TF_USE_LEGACY_KERAS" in os.environ:
                 env["TF_USE_LEGACY_KERAS"] = os.environ["TF_USE_LEGACY_KERAS"]
             env = {name: chosen.get(name, value) for name, value in env.items()}
             if not self._options.part_of:
                 env["TF_CONFIG"] = placement.tf_config(role, spec)
-            gpus = placement.gpus(role, placed)
-            if gpus is not None:
-                env["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
-            if gpus == () and role.job_name != "ps" and "CUDA_VISIBLE_DEVICES" not in self._options.env:
-                log.warning(
-                    "%s gets no GPU, as its host has fewer GPUs than nodes. Use fewer nodes, or share on purpose "
-                    "with env={'CUDA_VISIBLE_DEVICES': ...}.",
-                    role.name,
-                )
+            if role in shares or role.job_name == "ps":
+                env["CUDA_VISIBLE_DEVICES"] = ",".join(shares.get(role, ()))
             return {**env, **self._options.env}
 
         return environment

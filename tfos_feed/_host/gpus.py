@@ -4,26 +4,59 @@ import contextlib
 import os
 import shutil
 import subprocess
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import cache
 
-from tfos_feed._core import placement
+from tfos_feed._core import gpus
+from tfos_feed._core.messages import Sight
+from tfos_feed._host import executor
+
+_VISIBLE, _GROWTH = "CUDA_VISIBLE_DEVICES", "TF_FORCE_GPU_ALLOW_GROWTH"
+# Spark reuses its Python workers, so what one task has set must not count for the next.
+_before: dict[str, str | None] = {}
 
 
-def host_gpus() -> tuple[str, ...]:
-    listed = os.environ.get("CUDA_VISIBLE_DEVICES")
-    if listed is None and shutil.which("nvidia-smi"):
+def executors_environment() -> dict[str, str]:
+    return {name: value for name, value in {**os.environ, **_before}.items() if value is not None}
+
+
+def _set(name: str, value: str) -> None:
+    _before.setdefault(name, os.environ.get(name))
+    os.environ[name] = value
+
+
+@cache
+def _uuids() -> tuple[str, ...]:
+    if shutil.which("nvidia-smi"):
         with contextlib.suppress(OSError, subprocess.SubprocessError):
             query = ["nvidia-smi", "--query-gpu=uuid", "--format=csv,noheader"]
-            listed = subprocess.run(query, capture_output=True, text=True, timeout=10, check=True).stdout
-    return tuple(gpu for gpu in (listed or "").replace(",", " ").split() if gpu != "-1")
+            return tuple(subprocess.check_output(query, text=True, timeout=10).split())
+    return ()
+
+
+def sight() -> Sight:
+    """With the addresses of the current task, if there is one."""
+    from pyspark import TaskContext
+
+    task, text = TaskContext.get(), executors_environment().get(_VISIBLE)
+    given = task.resources().get("gpu") if task else None
+    listed = None if text is None else tuple(name for name in text.replace(",", " ").split() if name != "-1")
+    return Sight(tuple(given.addresses) if given else None, listed, _uuids())
 
 
 def keep_to_the_task(most: int) -> None:
     """Hides all GPUs but so many: those of the task, where Spark schedules them."""
-    from pyspark import TaskContext
+    _set(_VISIBLE, ",".join(gpus.of_executor(sight())[:most]))
 
-    # Python workers are reused, and each task has to count from what the executor was given.
-    original = os.environ.setdefault("TFOS_EXECUTOR_GPUS", ",".join(host_gpus()))
-    task = TaskContext.get()
-    given = task.resources().get("gpu") if task else None
-    gpus = placement.visible(given.addresses, original) if given else original.split(",")
-    os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(gpus[:most])
+
+def share_for_scoring(by_executor: Mapping[str, tuple[str, ...]]) -> None:
+    """Keeps to the task's GPUs, or else the executor's, and leaves their memory to other tasks until it is needed."""
+    if _GROWTH not in os.environ:
+        _set(_GROWTH, "true")
+    seen = sight()
+    if seen.addresses is None:
+        seen = replace(seen, addresses=by_executor.get(executor.current().id))
+    if seen.addresses is not None:
+        others = [replace(seen, addresses=each) for each in by_executor.values()]
+        _set(_VISIBLE, ",".join(gpus.of_executor(seen, others)))

@@ -12,11 +12,8 @@ import zipfile
 from dataclasses import dataclass
 from typing import Any
 
-import psutil
-
-from tfos_feed._core import placement
-from tfos_feed._core.messages import NodeSettings, Offer, Role
-from tfos_feed._host.gpus import host_gpus
+from tfos_feed._core.messages import Address, NodeSettings, Offer, Role
+from tfos_feed._host import executor, gpus
 from tfos_feed._wire import calls
 from tfos_feed._wire.rpc import Manager
 from tfos_feed._wire.transport import Channel
@@ -39,40 +36,33 @@ class Setup:
 
 def in_task(settings: NodeSettings, broadcasts: dict[int, Any]) -> str | None:
     """Returns what went wrong, if anything did."""
-    from pyspark import SparkFiles, TaskContext
+    from pyspark import SparkFiles
 
-    task = TaskContext.get()
-    assert task is not None
-    gpu = task.resources().get("gpu")
-    gpus = placement.visible(gpu.addresses, os.environ.get("CUDA_VISIBLE_DEVICES")) if gpu else None
-    jvm = next((parent for parent in psutil.Process().parents() if parent.name() == "java"), None)
-    return start(settings, broadcasts, os.path.abspath(SparkFiles.getRootDirectory()), jvm, gpus)
+    return start(settings, broadcasts, os.path.abspath(SparkFiles.getRootDirectory()))
+
+
+def hold_slot(coordinator: Address, key: bytes, patience: float) -> None:
+    with Manager(coordinator, key, patience) as manager:
+        manager.proxy(calls.Members).hold_slot()
 
 
 def start(
-    settings: NodeSettings,
-    broadcasts: dict[int, Any],
-    spark_files: str | None,
-    jvm: psutil.Process | None = None,
-    gpus: tuple[str, ...] | None = None,
-    role: Role | None = None,
+    settings: NodeSettings, broadcasts: dict[int, Any], spark_files: str | None, role: Role | None = None
 ) -> str | None:
     """`role` is given for a node on the driver, which needs no admission."""
-    arguments = jvm.cmdline() if jvm else []
-    named_host = _argument(arguments, "--hostname")
+    here = executor.Executor() if role else executor.current()
     try:
         channel = Channel.connect(settings.coordinator, settings.key, CONNECT_SECONDS)
     except OSError as error:
         return (
-            f"The executor on {named_host or socket.gethostname()} {error}. Open that port on the driver, "
+            f"The executor on {here.host or socket.gethostname()} {error}. Open that port on the driver, "
             "or choose another with TFOS_SERVER_HOST and TFOS_SERVER_PORT."
         )
     with Manager(settings.coordinator, settings.key) as coordinator:
         coordinator.connect(channel)
-        host = "127.0.0.1" if settings.loopback else _host(named_host, channel.socket)
-        executor = _argument(arguments, "--executor-id") or "driver"
+        host = "127.0.0.1" if settings.loopback else _host(here.host, channel.socket)
         cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        offer = Offer(host, executor, gpus, () if gpus else host_gpus(), cpus)
+        offer = Offer(host, here.id, gpus.sight(), cpus)
         role = coordinator.proxy(calls.Members).offer(offer, role)
         if role is None:
             return None
@@ -81,7 +71,7 @@ def start(
             settings,
             role,
             host,
-            jvm.pid if jvm else None,
+            here.pid,
             scratch if os.path.isdir(scratch) else tempfile.gettempdir(),
             spark_files,
             {number: _stored(each) for number, each in broadcasts.items()},
@@ -91,17 +81,13 @@ def start(
             [sys.executable, "-c", "from tfos_feed._node.keeper import main; main()"],
             input=pickle.dumps(setup),
             stdout=subprocess.PIPE,
-            env={**os.environ, "PYTHONPATH": os.pathsep.join(_python_path())},
+            env={**gpus.executors_environment(), "PYTHONPATH": os.pathsep.join(_python_path())},
             start_new_session=True,
         )
     answer = started.stdout.decode(errors="replace").strip()
     if answer.endswith("registered"):
         return None
     return f"{role.name} on {host}: {answer or 'the supervisor ended at once; see the executor log'}."
-
-
-def _argument(arguments: list[str], flag: str) -> str | None:
-    return arguments[arguments.index(flag) + 1] if flag in arguments[:-1] else None
 
 
 def _host(named: str | None, to_driver: socket.socket) -> str:

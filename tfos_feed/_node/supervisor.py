@@ -10,7 +10,7 @@ import time
 
 import psutil
 
-from tfos_feed._core.failures import Failure
+from tfos_feed._core.failures import WHY_LOST, Failure
 from tfos_feed._core.messages import BEAT, Address
 from tfos_feed._core.options import port_range
 from tfos_feed._core.orders import Order, ProcessOrders
@@ -109,7 +109,8 @@ class Supervisor(ProcessOrders):
             jvm = self._executor
             if jvm is None or (jvm.is_running() and jvm.status() != psutil.STATUS_ZOMBIE):
                 return True
-        self._report(Failure("lost", f"{self._name} ({self._setup.host}) has lost its executor.", self._name))
+        text = f"{self._name} ({self._setup.host}) has lost its executor. {WHY_LOST}"
+        self._report(Failure("lost", text, self._name))
         return False
 
     def _report(self, failure: Failure) -> None:

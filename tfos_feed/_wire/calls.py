@@ -109,6 +109,9 @@ class Names(Remote, Protocol):
 class Members(Remote, Protocol):
     """A role lasts as long as the connection that got it, and a node as long as the one that registered it."""
 
+    def hold_slot(self) -> None:
+        """Returns when the driver waits for no more executors."""
+
     def offer(self, offer: Offer, role: Role | None) -> Role | None: ...
 
     def register(

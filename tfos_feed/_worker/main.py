@@ -10,6 +10,7 @@ import sys
 import threading
 from typing import Any
 
+from tfos_feed._core import placement
 from tfos_feed._core.failures import Failure
 from tfos_feed._core.messages import STACK_SIGNAL, WorkerSetup
 from tfos_feed._host import libc
@@ -27,6 +28,7 @@ def main() -> None:
     faulthandler.register(STACK_SIGNAL, stacks)
     link = Link(setup)
     _log_at(link.briefing.log_level)
+    os.environ["no_grpc_proxy"] = placement.past_the_proxy(link.briefing.cluster_spec, os.environ)  # noqa: SIM112
     try:
         _be_like_a_task(setup)
         map_fun, tf_args = pickle.loads(link.briefing.program)

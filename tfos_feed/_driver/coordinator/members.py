@@ -1,10 +1,12 @@
 """The coordinator's dealings with nodes: admission, heartbeats, and how each worker ends."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 from tfos_feed._core import placement
-from tfos_feed._core.failures import Failure
+from tfos_feed._core.failures import WHY_LOST, Failure
 from tfos_feed._core.log import log
 from tfos_feed._core.messages import BEAT, Address, Briefing, NodeStatus, Offer, Role
 from tfos_feed._core.orders import Order
@@ -25,13 +27,28 @@ class Members(calls.Members):
         self.wanted: list[Role] = []  # The roles that launch tasks may take.
         self.executors = 1
         self.refusal = ""
+        self.gpus_each: int | None = None
+        self.gpus_by_executor: Callable[[], Mapping[str, tuple[str, ...]]] = dict
+        self._backlog_is_over = False
+
+    def hold_slot(self) -> None:
+        with self._state.changed:
+            self._state.wait(lambda: self._backlog_is_over or self._state.ending, math.inf)
+
+    def end_backlog(self) -> None:
+        with self._state.changed:
+            self._backlog_is_over = True
+            self._state.changed.notify_all()
 
     def offer(self, offer: Offer, role: Role | None) -> Role | None:
         state = self._state
+        # A task knows only its own GPUs, and with a fraction of one each, all tasks may have the same.
+        if addresses := self.gpus_by_executor().get(offer.executor):
+            offer = replace(offer, sight=replace(offer.sight, addresses=addresses))
         with state.changed:
-            verdict = role or placement.admit(offer, self.placed, self.wanted, self.executors)
+            verdict = role or placement.admit(offer, self.placed, self.wanted, self.executors, self.gpus_each)
             if isinstance(verdict, str) or state.ending:
-                # The task keeps its slot and its GPU for a moment, so that Spark offers others.
+                # The task keeps its slot for a moment, so that Spark offers others.
                 state.wait(lambda: all(each in self.placed for each in self.wanted), _REFUSAL_SECONDS)
                 self.refusal = str(verdict)
                 log.debug("A launch task on %s is turned away: %s.", offer.host, verdict)
@@ -64,7 +81,7 @@ class Members(calls.Members):
     def _gone(self, node: Node) -> None:
         with self._state.changed:
             node.gone = True
-            text = f"{node.name} ({node.where}) is gone: its supervisor was killed, or its host is down."
+            text = f"{node.name} ({node.where}) is gone: its supervisor was killed. {WHY_LOST}"
             self._state.fail(Failure("lost", text, node.name))
             self._state.changed.notify_all()
 

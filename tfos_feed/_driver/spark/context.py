@@ -2,6 +2,7 @@
 
 import os
 import re
+import sys
 import time
 from typing import Any
 
@@ -14,7 +15,8 @@ def context_of(sc: Any) -> Any:
     if type(sc).__module__.startswith("pyspark.sql.connect"):
         raise TypeError(
             "A Spark Connect session is not supported: the nodes have to reach the driver's own process, and "
-            "Connect has no SparkContext. Use spark-submit, or a session built without .remote()."
+            "Connect has no SparkContext. Set spark.api.mode to classic, and build the session without .remote(), "
+            "--remote or SPARK_REMOTE."
         )
     from pyspark import SparkContext
     from pyspark.sql import SparkSession
@@ -55,6 +57,33 @@ def is_dynamic(sc: Any) -> bool:
     return (setting(sc, "spark.dynamicAllocation.enabled") or "").lower() == "true" and not has_one_jvm(sc)
 
 
+def driver_is_in_a_container(sc: Any) -> bool:
+    """On Kubernetes, the driver's pod submits the job again, in client mode."""
+    resubmitted = setting(sc, "spark.kubernetes.submitInDriver") == "true"
+    return resubmitted or setting(sc, "spark.submit.deployMode") == "cluster"
+
+
+def application_attempt(sc: Any) -> tuple[str, str] | None:
+    """The application's id and its attempt's, where the cluster manager starts a failed driver again."""
+    attempt = sc._jsc.sc().applicationAttemptId()
+    return (str(sc.applicationId), str(attempt.get())) if attempt.isDefined() else None
+
+
+def executor_cores(sc: Any) -> int | None:
+    """None where an executor has the whole host."""
+    cores = None if is_on_one_host(sc) else setting(sc, "spark.executor.cores")
+    return int(cores) if cores else 1 if sc.master.startswith(("yarn", "k8s")) else None
+
+
+def gpus_by_executor(sc: Any) -> dict[str, tuple[str, ...]]:
+    if has_one_jvm(sc) or not setting(sc, "spark.executor.resource.gpu.amount"):
+        return {}
+    backend = sc._jsc.sc().schedulerBackend()
+    ids = backend.getExecutorIds().mkString(",").split(",")
+    found = {each: backend.getExecutorAvailableResources(each).get("gpu") for each in ids}
+    return {each: tuple(gpus.get().addresses()) for each, gpus in found.items() if gpus.isDefined()}
+
+
 def driver_hosts(sc: Any) -> tuple[str, str]:
     """The address to listen on, and the one to give out."""
     chosen = os.environ.get("TFOS_SERVER_HOST")
@@ -79,8 +108,25 @@ def _is_local(host: str) -> bool:
     return True
 
 
+def session_of(sc: Any) -> Any:
+    """The session that was given, or else the one that `df.write` would most likely use, if there is one."""
+    from pyspark.sql import SparkSession
+
+    if isinstance(sc, SparkSession):
+        return sc
+    known = SparkSession._activeSession, SparkSession._instantiatedSession
+    return next((each for each in known if each is not None and each._sc is sc), None)
+
+
+def hadoop_settings(sc: Any, session: Any) -> Any:
+    """A copy, with what `spark.conf.set` has added."""
+    if session is None:
+        return sc._jvm.org.apache.hadoop.conf.Configuration(sc._jsc.hadoopConfiguration())
+    return session._jsparkSession.sessionState().newHadoopConf()
+
+
 def default_fs(sc: Any) -> str:
-    name = str(sc._jsc.hadoopConfiguration().get("fs.defaultFS"))
+    name = str(hadoop_settings(context_of(sc), session_of(sc)).get("fs.defaultFS"))
     return "file://" if name == "file:///" else name.rstrip("/")
 
 
@@ -99,12 +145,15 @@ def live_executors(sc: Any) -> int:
 
 
 def asked_executors(sc: Any) -> int:
-    """How many executors the application has asked for, as far as its settings tell."""
+    """How many executors the application has asked for, or may ask for, as far as its settings tell."""
     if local_cluster := re.match(r"local-cluster\[\s*(\d+)", sc.master):
         return int(local_cluster[1])
-    if has_one_jvm(sc) or is_dynamic(sc):
+    if has_one_jvm(sc):
         return 1
     most, each = setting(sc, "spark.cores.max"), setting(sc, "spark.executor.cores")
+    if is_dynamic(sc):
+        limit = int(setting(sc, "spark.dynamicAllocation.maxExecutors") or sys.maxsize)
+        return max(min(limit, int(most) // int(each)), 1) if most and each else limit
     if sc.master.startswith("spark://"):
         return max(int(most) // int(each), 1) if most and each else 1
     return int(setting(sc, "spark.executor.instances") or 2)
@@ -113,6 +162,12 @@ def asked_executors(sc: Any) -> int:
 def task_slots(sc: Any) -> int:
     scala = sc._jsc.sc()
     return int(scala.maxNumConcurrentTasks(scala.resourceProfileManager().defaultResourceProfile()))
+
+
+def slots_per_executor(sc: Any) -> int:
+    scala = sc._jsc.sc()
+    planned = int(scala.resourceProfileManager().defaultResourceProfile().maxTasksPerExecutor(scala.conf()))
+    return max(planned, -(-task_slots(sc) // max(live_executors(sc), 1)))
 
 
 def use_of_slots(sc: Any, tag: str) -> tuple[set[int], int]:
@@ -134,8 +189,7 @@ def use_of_slots(sc: Any, tag: str) -> tuple[set[int], int]:
 def settled_task_slots(sc: Any, wanted: int) -> int:
     """The task slots, once there are enough or the executors that were asked for have had time to come."""
     deadline = time.monotonic() + EXECUTOR_SECONDS
-    while (
-        task_slots(sc) < wanted and live_executors(sc) < asked_executors(sc) and time.monotonic() < deadline
-    ):
+    asked = 1 if is_dynamic(sc) else asked_executors(sc)
+    while task_slots(sc) < wanted and live_executors(sc) < asked and time.monotonic() < deadline:
         time.sleep(0.1)
     return task_slots(sc)

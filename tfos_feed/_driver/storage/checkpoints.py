@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import json
 import time
+from collections import Counter
 from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeVar
@@ -20,6 +21,7 @@ _PAUSES = 0.5, 1.0, 2.0, 4.0  # Between the tries of a read.
 _DAMAGE = FileNotFoundError, IsADirectoryError, NotADirectoryError, ChecksumError
 
 _T = TypeVar("_T")
+_calls: Counter[str] = Counter()  # How many clusters this program has started on each folder.
 
 
 class Checkpoints:
@@ -33,6 +35,7 @@ class Checkpoints:
         self._files, self._root = storage.resolve(uri)
         self._arguments = checkpoint.fingerprint(tf_args)
         self._claim = self._patiently(lambda: Claim(self._files, self._root))
+        _calls[self._root] += 1
         try:
             self._patiently(lambda: self._take_over(resume))
         except BaseException:
@@ -77,7 +80,14 @@ class Checkpoints:
         self.release()
 
     def _take_over(self, resume: bool | None) -> None:
-        finished = f"{self._root}/{checkpoint.FINISHED}"
+        finished, attempt = f"{self._root}/{checkpoint.FINISHED}", f"{self._root}/{checkpoint.ATTEMPT}"
+        ids = self._storage.application_attempt
+        now = ids and {"application": ids[0], "attempt": ids[1], "call": _calls[self._root]}
+        with contextlib.suppress(*_DAMAGE, ValueError):
+            if now and checkpoint.is_same_run(json.loads(b"".join(self._files.read(attempt))), now):
+                log.warning("An earlier attempt of this application began this run, so it goes on from there.")
+                self._files.delete(finished)
+                return
         if resume is None and self._moments():
             manifests = filter(None, map(self._manifest, self._moments()))
             if self._files.stat(finished):
@@ -87,6 +97,10 @@ class Checkpoints:
         for moment in self._moments() if resume is False else []:
             self._files.delete(self._folder(moment))
         self._files.delete(finished)
+        self._files.delete(attempt)
+        if now:
+            with self._files.writer(attempt) as write:
+                write(json.dumps({"format": checkpoint.FORMAT, **now}).encode())
 
     def _patiently(self, read: Callable[[], _T]) -> _T:
         for pause in _PAUSES:

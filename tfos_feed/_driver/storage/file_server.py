@@ -5,19 +5,19 @@ import pickle
 from collections.abc import Iterator
 
 from tfos_feed._driver.storage.filesystems import Storage
-from tfos_feed._driver.storage.publication import Publication
+from tfos_feed._driver.storage.publication import Publication, Upload
 from tfos_feed._wire import calls
 from tfos_feed._wire.rpc import Caller, caller
 
 
 class FileServer(calls.Files):
-    def __init__(self, storage: Storage) -> None:
-        self._storage = storage
-        self._uploads: dict[Caller, Publication] = {}
+    def __init__(self, storage: Storage, kind: type[Upload] = Publication) -> None:
+        self._storage, self._kind = storage, kind
+        self._uploads: dict[Caller, Upload] = {}
         self._downloads: dict[Caller, Iterator[bytes]] = {}
 
     def upload(self, uri: str) -> None:
-        self._uploads[caller()] = Publication(self._storage, uri)
+        self._uploads[caller()] = self._kind(self._storage, uri)
         caller().on_close.callback(self.upload_end, commit=False)
 
     def upload_add(self, relative: str, is_folder: bool) -> None:

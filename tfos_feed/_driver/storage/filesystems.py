@@ -96,7 +96,8 @@ class HadoopFiles(LocalFiles):
 
     def delete(self, path: str) -> None:
         with _as_os_error(path):
-            self._fs.delete(self._path(path), True)
+            if not self._fs.delete(self._path(path), True) and self._fs.exists(self._path(path)):
+                raise OSError(f"cannot delete {path}")
 
     def rename(self, source: str, target: str) -> None:
         with _as_os_error(target):
@@ -133,6 +134,7 @@ def _entry(status: Any) -> Entry:
     )
 
 
+_MOST_CAUSES = 12
 _JAVA_ERRORS: dict[str, type[OSError]] = {
     "java.io.FileNotFoundException": FileNotFoundError,
     "org.apache.hadoop.fs.ChecksumException": ChecksumError,
@@ -147,19 +149,36 @@ def _as_os_error(path: str) -> Iterator[None]:
     try:
         yield
     except (Py4JError, PySparkException) as error:
-        java = getattr(error, "java_exception", None)
-        text = str(java.toString() if java else error)
+        text, *causes = _chain(error)
         kind = next((kind for name, kind in _JAVA_ERRORS.items() if text.startswith(name)), OSError)
         # Hadoop's local files call it "not found" whenever one cannot be opened.
         if kind is FileNotFoundError and re.search(r"\((?!No such file)[A-Z][^()]*\)$", text):
             kind = OSError
-        raise kind(f"{path}: {text}") from None
+        raise kind("; caused by ".join([f"{path}: {text}", *causes])) from None
+
+
+def _chain(error: Exception) -> list[str]:
+    """Java's exception and its causes, but for those whose words the ones before have quoted."""
+    java, texts = getattr(error, "java_exception", None) or getattr(error, "_origin", None), list[str]()
+    for _ in range(_MOST_CAUSES):
+        if java is None:
+            break
+        # A remote exception's message has the server's stack in it.
+        text = re.sub(r"\s*\n\s+at .*", "", java.toString(), flags=re.DOTALL)
+        texts += [] if any(text in each for each in texts) else [text]
+        java = java.getCause()
+    return texts or [str(error)]
 
 
 class Storage:
     def __init__(self, sc: Any) -> None:
-        self._sc = sc
+        """`sc` is a context, a session or None."""
+        self._sc, self._session = sc and spark.context_of(sc), sc and spark.session_of(sc)
         self._warned: set[str] = set()
+
+    @property
+    def application_attempt(self) -> tuple[str, str] | None:
+        return spark.application_attempt(self._sc) if self._sc else None
 
     def resolve(self, uri: str) -> tuple[LocalFiles, str]:
         """The file system and the full path, as Spark would resolve it."""
@@ -169,7 +188,7 @@ class Storage:
             return LocalFiles(), "file:" + os.path.abspath(uri.removeprefix("file:").removeprefix("//"))
         with _as_os_error(uri):
             path = self._sc._jvm.org.apache.hadoop.fs.Path(uri)
-            filesystem = path.getFileSystem(self._sc._jsc.hadoopConfiguration())
+            filesystem = path.getFileSystem(spark.hadoop_settings(self._sc, self._session))
             full = str(filesystem.makeQualified(path).toString())
         return LocalFiles() if full.startswith("file:") else HadoopFiles(self._sc, filesystem), full
 
@@ -185,10 +204,38 @@ class Storage:
                 found += [(f"{relative}/{inner.name}", inner) for inner in files.list(root + relative)]
         return found
 
+    def matches(self, patterns: str) -> list[str]:
+        """The full paths that globs stand for, with commas between them, as Hadoop's input formats read them."""
+        hadoop, settings = self._sc._jvm.org.apache.hadoop, spark.hadoop_settings(self._sc, self._session)
+        found: list[str] = []
+        with _as_os_error(patterns):
+            job = hadoop.mapred.JobConf(settings)
+            hadoop.mapred.FileInputFormat.setInputPaths(job, patterns)
+            for pattern in hadoop.mapred.FileInputFormat.getInputPaths(job):
+                if not (statuses := pattern.getFileSystem(settings).globStatus(pattern)):
+                    raise FileNotFoundError(f"There is no file or folder {pattern.toString()}.")
+                found += [str(status.getPath().toString()) for status in statuses]
+        return found
+
+    def whole_files(self, paths: list[str], split_bytes: int) -> Any:
+        """`sc.binaryFiles` of these files and folders at any depth, under the session's settings."""
+        from pyspark import RDD
+        from pyspark.serializers import NoOpSerializer, PairDeserializer, UTF8Deserializer
+
+        jvm, settings = self._sc._jvm, spark.hadoop_settings(self._sc, self._session)
+        literal = (re.sub(r"([][{}*?\\])", r"\\\1", path) for path in paths)
+        escaped = map(jvm.org.apache.hadoop.util.StringUtils.escapeString, literal)
+        settings.set("mapreduce.input.fileinputformat.inputdir", ",".join(escaped))
+        settings.set("mapreduce.input.fileinputformat.input.dir.recursive", "true")
+        settings.set("mapreduce.input.fileinputformat.split.maxsize", str(split_bytes))
+        names = "org.apache.spark.input.StreamInputFormat", "java.lang.String", "org.apache.spark.input.PortableDataStream"
+        files = self._sc._jsc.newAPIHadoopRDD(settings, *map(jvm.java.lang.Class.forName, names))
+        return RDD(files, self._sc, PairDeserializer(UTF8Deserializer(), NoOpSerializer()))
+
     def warn_if_lost_with_driver(self, path: str) -> None:
         if self._sc and path.startswith("file:") and path not in self._warned:
             self._warned.add(path)
-            if spark.setting(self._sc, "spark.submit.deployMode") == "cluster":
+            if spark.driver_is_in_a_container(self._sc):
                 log.warning(
                     "%s is on the driver's own disk, which in cluster deploy mode is lost with the driver's "
                     "container. Give a path on a shared file system.",

@@ -1,0 +1,68 @@
+"""Which node gets which GPUs.
+
+A GPU goes by several names: Spark's address, an index in its container, an entry of CUDA_VISIBLE_DEVICES. Only its
+UUID is the same for everyone on a host, so that is what tells two apart.
+"""
+
+from collections.abc import Sequence
+
+from tfos_feed._core.messages import Offer, Sight
+
+Gpus = tuple[str, ...]  # As CUDA_VISIBLE_DEVICES takes them.
+
+
+def of_executor(sight: Sight, neighbours: Sequence[Sight] = ()) -> Gpus:
+    """The GPUs that an executor may use. Its `neighbours` are on the same host."""
+    if sight.addresses is None:
+        return sight.uuids if sight.listed is None else sight.listed
+    if sight.listed is None:
+        return tuple(_uuid(address, sight) for address in sight.addresses)
+    # Addresses count within the list, unless one of the host's cannot: then they are the list's own entries.
+    alike = [each for each in (sight, *neighbours) if each.listed == sight.listed]
+    if all(_is_index(address, sight.listed) for each in alike for address in each.addresses or ()):
+        return tuple(sight.listed[int(address)] for address in sight.addresses)
+    allowed = {_uuid(name, sight) for name in sight.listed}
+    return tuple(address for address in sight.addresses if _uuid(address, sight) in allowed)
+
+
+def place(offers: Sequence[Offer], each: int | None, equal: bool = True) -> list[Gpus] | str:
+    """Each node's GPUs, or why there are not enough. No two nodes get the same one.
+
+    `each` is the number that Spark gives a task. Without it nodes get as many as they can, which may be none.
+    Those that train together get an `equal` number, as TensorFlow needs that.
+    """
+    pools = [of_executor(o.sight, [n.sight for n in offers if n.host == o.host]) for o in offers]
+    known_as = [
+        {name: (offer.host, _uuid(name, offer.sight)) for name in pool}
+        for offer, pool in zip(offers, pools, strict=True)
+    ]
+    shares = [len(own) // sum(bool({*own.values()} & {*o.values()}) for o in known_as) if own else 0 for own in known_as]
+    taken: set[tuple[str, str]] = set()
+    placed = []
+    for offer, own, share in zip(offers, known_as, shares, strict=True):
+        count = each or (min(shares) if equal else share)
+        free = [name for name, identity in own.items() if identity not in taken]
+        if len(free) < count:
+            return _shortage(offer, [name for name in own if name not in free])
+        placed.append(tuple(free[:count]))
+        taken.update(own[name] for name in placed[-1])
+    return placed
+
+
+def _is_index(name: str, names: Sequence[str]) -> bool:
+    return name.isdecimal() and int(name) < len(names)
+
+
+def _uuid(name: str, sight: Sight) -> str:
+    return sight.uuids[int(name)] if _is_index(name, sight.uuids) else name
+
+
+def _shortage(offer: Offer, taken: list[str]) -> str:
+    sight = offer.sight
+    if not taken:
+        return (
+            f"Spark gave the executor on {offer.host} the GPUs {list(sight.addresses or ())}, which its "
+            f"CUDA_VISIBLE_DEVICES={','.join(sight.listed or ())} hides"
+        )
+    unsure = "" if sight.uuids else " (without nvidia-smi there, GPUs of one address are taken to be the same)"
+    return f"GPU {', '.join(taken)} on {offer.host} is taken by another node{unsure}"
