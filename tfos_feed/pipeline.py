@@ -9,13 +9,14 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from pyspark.ml import Estimator, Model
-from pyspark.ml.param import Params, TypeConverters
-from pyspark.ml.util import MLReadable, MLReader, MLWritable, MLWriter
+from pyspark.ml.param import TypeConverters
+from pyspark.sql import DataFrame
 
 from tfos_feed import TFCluster
+from tfos_feed._columns import schema as _schema
 from tfos_feed._core import options as _options
 from tfos_feed._driver.ml import models as _models
-from tfos_feed._driver.ml import persistence as _persistence
+from tfos_feed._driver.ml import scoring as _scoring
 from tfos_feed._driver.ml.params import (
     HasBatchSize,
     HasClusterSize,
@@ -35,8 +36,13 @@ from tfos_feed._driver.ml.params import (
     HasTagSet,
     HasTensorboard,
     HasTFRecordDir,
+    ScoringParams,
+    Stage,
+    _mapping,
     _param,
 )
+from tfos_feed._driver.ml.persistence import Saved
+from tfos_feed._driver.spark import context as _context
 from tfos_feed._driver.spark import sources as _sources
 from tfos_feed._driver.storage import filesystems as _filesystems
 from tfos_feed._driver.storage import publication as _publication
@@ -70,7 +76,7 @@ class Namespace:
         return repr(self.argv) if self.argv else f"Namespace({fields})"
 
 
-class TFParams(Params):
+class TFParams(Stage):
     """For a stage that has `args` beside its params."""
 
     args: Any = None
@@ -82,15 +88,6 @@ class TFParams(Params):
             {param.name: self.getOrDefault(param) for param in self.params if self.isDefined(param)}
         )
         return merged
-
-
-class _Saved(MLReadable[Any], MLWritable):
-    def write(self) -> MLWriter:
-        return _persistence.Writer(self)
-
-    @classmethod
-    def read(cls) -> MLReader[Any]:
-        return _persistence.Reader(cls)
 
 
 class TFEstimator(
@@ -114,13 +111,18 @@ class TFEstimator(
     HasOutputMapping,
     HasSignatureDefKey,
     HasTagSet,
-    _Saved,
+    ScoringParams,
+    Saved,
 ):
     """`fit` runs `train_fn(args, ctx)` on a cluster, fed with the mapped columns in sorted order."""
 
     keep_input_cols, setKeepInputCols, getKeepInputCols = _param(
         "keep_input_cols", "whether the fitted model keeps the input columns", TypeConverters.toBoolean
     )
+    cluster_options, setClusterOptions, getClusterOptions = _param(
+        "cluster_options", "arguments for TFCluster.run", _mapping
+    )
+    train_options, setTrainOptions, getTrainOptions = _param("train_options", "arguments for train", _mapping)
 
     def __init__(self, train_fn: Callable[[Any, Any], Any], tf_args: Any, export_fn: Any = None) -> None:
         super().__init__()
@@ -149,38 +151,53 @@ class TFEstimator(
         )
 
     def _fit(self, dataset: Any) -> "TFModel":
-        sc, args = dataset.sparkSession.sparkContext, self.merge_args_params()
-        _models.check_columns(dataset, args.input_mapping)
+        session, args = dataset.sparkSession, self.merge_args_params()
+        storage = _filesystems.Storage(session)
+        if self.args.argv and (own := [p.name for p in self.params if not hasattr(type(self), p.name)]):
+            raise ValueError(
+                f"train_fn gets only the list that is tf_args, and so not the params {own}. Give a dict."
+            )
+        # These are the driver's, and may hold what cannot be sent.
+        for param in filter(self.isSet, (self.cluster_options, self.train_options)):
+            delattr(args, param.name)
+        rows, train_options = self._mapped(dataset), dict(self.getTrainOptions() or {})
+        if isinstance(train_options.get("validation"), DataFrame):
+            train_options["validation"] = self._mapped(train_options["validation"])
         for name in ("export_dir", "model_dir"):
             if getattr(args, name):
-                _publication.check_writable(_filesystems.Storage(sc), getattr(args, name), name)
-        names = sorted(args.input_mapping)
-        rows = _sources.by_position(dataset, [dataset.columns.index(name) for name in names]).toDF(*names)
-        roles = {"driver_ps_nodes": args.driver_ps_nodes, "master_node": args.master_node}
+                _publication.check_writable(storage, getattr(args, name), name)
+        model = self._copyValues(TFModel(self.args))
+        roles = {
+            name: getattr(args, name) for name in ("num_ps", "tensorboard", "driver_ps_nodes", "master_node")
+        }
         with (
-            _only_fit_for(sc, args.export_dir),
+            _only_fit_for(session, model._place(), model._own_copy),
             TFCluster.run(
-                sc,
+                session,
                 self.train_fn,
                 self.args.argv or args,
                 args.cluster_size,
-                args.num_ps,
-                args.tensorboard,
-                **roles,
+                **roles | (self.getClusterOptions() or {}),
             ) as cluster,
         ):
-            cluster.train(rows, args.epochs)
+            model.report = cluster.train(rows, args.epochs, **train_options)
             cluster.shutdown(grace_secs=args.grace_secs)
-        model = TFModel(self.args)
         model._trained_with = args.input_mapping
-        _last_fitted[args.export_dir] = model._own_copy
-        return self._copyValues(model)
+        return model
 
-    def _stored(self, sc: Any, path: str) -> dict[str, Any]:
+    def _mapped(self, dataset: Any) -> Any:
+        names = sorted(_mapping_for(self, dataset))
+        with _scoring.as_value_error("TFModel"):
+            frame, columns = _sources.picked(
+                dataset, [_schema.find(dataset.schema.fields, name) for name in names]
+            )
+        return frame.select(columns).toDF(*names)
+
+    def _stored(self, session: Any, path: str) -> dict[str, Any]:
         return {"args": vars(self.args), "train_fn": self.train_fn}
 
     @classmethod
-    def _restored(cls, sc: Any, path: str, args: dict[str, Any], train_fn: Any) -> "TFEstimator":
+    def _restored(cls, session: Any, path: str, args: dict[str, Any], train_fn: Any) -> "TFEstimator":
         return cls(train_fn, args)
 
 
@@ -194,7 +211,8 @@ class TFModel(
     HasExportDir,
     HasSignatureDefKey,
     HasTagSet,
-    _Saved,
+    ScoringParams,
+    Saved,
 ):
     """`transform` scores with the SavedModel or `.keras` file in `export_dir`, or else in `model_dir`."""
 
@@ -205,6 +223,7 @@ class TFModel(
     def __init__(self, tf_args: Any) -> None:
         super().__init__()
         self.args = Namespace(tf_args)
+        self.report: TFCluster.TrainReport | None = None
         self._trained_with: dict[str, str] | None = None
         self._own_copy = _OwnCopy()
         self._setDefault(
@@ -219,38 +238,73 @@ class TFModel(
         )
 
     def _transform(self, dataset: Any) -> Any:
-        place = self._place()
-        if place is None:
+        _context.context_of(dataset.sparkSession)
+        if (place := self._place()) is None:
             raise ValueError("TFModel has no model: call setExportDir with a SavedModel or a .keras file.")
-        return _models.score(
-            dataset,
-            self._own_copy.get(place) or _models.ship(dataset.sparkSession.sparkContext, place),
-            self.getSignatureDefKey(),
-            self.getTagSet(),
-            self.getInputMapping(),
-            self.getOutputMapping(),
+        by_tensor: dict[str, list[str]] = {}
+        for column, tensor in _mapping_for(self, dataset).items():
+            by_tensor.setdefault(tensor, []).append(column)
+        given = {param.name: value for param, value in self.extractParamMap().items()}
+        forms = [
+            (name, form)
+            for form in ("vector", "scalar", "binary")
+            for name in given.get(f"{form}_outputs") or ()
+        ]
+        if len(dict(forms)) < len(set(forms)):
+            raise ValueError(f"An output can come back in one form only, and these are asked for: {forms}.")
+        scoring = _scoring.Scoring(
+            self._own_copy.get(place) or _models.ship(dataset.sparkSession, place),
+            {tensor: columns if columns[1:] else columns[0] for tensor, columns in by_tensor.items()},
             _options.whole("batch_size", self.getBatchSize(), 1),
+            given,
             self.getKeepInputCols(),
             self.getInputMapping() == self._trained_with,
+            key=self.getSignatureDefKey(),
+            tags=self.getTagSet(),
+            outputs=dict(sorted(self.getOutputMapping().items())),
+            forms=dict(forms),
         )
+        return _scoring.score(dataset, scoring)
 
     def _place(self) -> str | None:
         return self.getExportDir() or self.getModelDir() or getattr(self.args, "export_dir", None)
 
-    def _stored(self, sc: Any, path: str) -> dict[str, Any]:
-        if place := self._place():
-            _models.publish(sc, self._own_copy.get(place) or _models.ship(sc, place), f"{path}/model")
-        return {"args": vars(self.args), "copy_of": place, "trained_with": self._trained_with}
+    def _stored(self, session: Any, path: str) -> dict[str, Any]:
+        stored = {
+            "args": vars(self.args),
+            "copy_of": (place := self._place()),
+            "trained_with": self._trained_with,
+        }
+        if not place:
+            return stored
+        _models.publish(
+            session, model := self._own_copy.get(place) or _models.ship(session, place), f"{path}/model"
+        )
+        return stored | ({"loading": model.loading} if model.loading else {})
 
     @classmethod
     def _restored(
-        cls, sc: Any, path: str, args: dict[str, Any], copy_of: str | None, trained_with: Any
+        cls,
+        session: Any,
+        path: str,
+        args: dict[str, Any],
+        copy_of: str | None,
+        trained_with: Any,
+        loading: Any = None,
     ) -> "TFModel":
         model = cls(args)
         model._trained_with = trained_with
         # Read at once, so that the stage can be saved over the place that it came from.
-        model._own_copy.update({copy_of: _models.ship(sc, f"{path}/model")} if copy_of else {})
+        model._own_copy.update({copy_of: _models.ship(session, f"{path}/model", loading)} if copy_of else {})
         return model
+
+
+def _mapping_for(stage: Any, dataset: Any) -> dict[str, str]:
+    if not stage.getInputMapping():
+        raise ValueError(
+            f"Call setInputMapping({{column: tensor}}). The DataFrame's columns are {dataset.columns}."
+        )
+    return dict(stage.getInputMapping())
 
 
 class _OwnCopy(dict[str, _models.Shipped]):
@@ -263,18 +317,23 @@ _fitting_lock = threading.Lock()
 
 
 @contextlib.contextmanager
-def _only_fit_for(sc: Any, export_dir: str | None) -> Iterator[None]:
+def _only_fit_for(session: Any, place: str | None, own_copy: _OwnCopy) -> Iterator[None]:
+    """`place` is where the fitted model will look for its weights."""
+    if not place:
+        yield
+        return
     with _fitting_lock:
-        if export_dir in _fitting:
+        if place in _fitting:
             raise ValueError(
-                f"Another fit is exporting to {export_dir}, and each would be scored with the other's model. "
+                f"Another fit is exporting to {place}, and each would be scored with the other's model. "
                 "Use parallelism=1, or give each its own export_dir."
             )
-        _fitting.update([export_dir] if export_dir else [])
+        _fitting.add(place)
     try:
-        if export_dir and (earlier := _last_fitted.pop(export_dir, None)) is not None:
+        if (earlier := _last_fitted.pop(place, None)) is not None:
             with contextlib.suppress(ValueError):  # That fit may have exported nothing.
-                earlier[export_dir] = _models.ship(sc, export_dir)
+                earlier[place] = _models.ship(session, place)
         yield
+        _last_fitted[place] = own_copy
     finally:
-        _fitting.difference_update([export_dir])
+        _fitting.remove(place)

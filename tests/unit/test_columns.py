@@ -13,12 +13,12 @@ from values import unbatch
 
 from tfos_feed import DataError, testing
 from tfos_feed._columns import from_rows, schema, sizes, tables
+from tfos_feed._columns.request import Request
+from tfos_feed._columns.shaping import Shaper
 from tfos_feed._core import dealing, nest
 from tfos_feed._feeder import chunks
 from tfos_feed._wire.shared_memory import Room
 from tfos_feed._worker.batches import batching, shuffling
-from tfos_feed._worker.batches.options import Request
-from tfos_feed._worker.batches.shaping import Shaper
 
 
 def arrow_of(rows, struct):

@@ -14,7 +14,7 @@ from tfos_feed._core.clock import Clock
 from tfos_feed._core.dealing import Ledger
 from tfos_feed._core.epochs import HEAD, Extent, extent
 from tfos_feed._core.failures import Failure
-from tfos_feed._core.messages import Form, NodeStatus, Offer, Sight, Round, Tally, WorkerStatus
+from tfos_feed._core.messages import Form, NodeStatus, Offer, Round, Sight, Tally, WorkerStatus
 from tfos_feed._core.passes import Schedule
 
 TF = "tensorflow.python.framework.errors_impl."
@@ -173,7 +173,12 @@ def test_workers_pass_the_proxy_by_and_the_users_exceptions_stay():
 def test_only_a_later_attempt_at_the_same_call_is_the_same_run():
     first = {"application": "a", "attempt": "1", "call": 1}
     changes = [{"attempt": "2"}, {}, {"attempt": "2", "call": 2}, {"attempt": "2", "application": "b"}]
-    assert [checkpoint.is_same_run(first, first | change) for change in changes] == [True, False, False, False]
+    assert [checkpoint.is_same_run(first, first | change) for change in changes] == [
+        True,
+        False,
+        False,
+        False,
+    ]
 
 
 def test_a_manifest_of_format_1_opens_and_a_newer_one_is_refused():

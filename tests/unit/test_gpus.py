@@ -14,13 +14,25 @@ def node(host="a", addresses=None, listed=None, uuids=""):
 
 
 TABLE = {
-    "isolated containers that each call their GPU 0": ([node("a", "0", None, u) for u in "XY"], 1, ["X", "Y"]),
-    "one real GPU under two numbers": ([node("a", "0", None, "Y"), node("a", "1", None, "XY")], 1, "Y on a is taken"),
+    "isolated containers that each call their GPU 0": (
+        [node("a", "0", None, u) for u in "XY"],
+        1,
+        ["X", "Y"],
+    ),
+    "one real GPU under two numbers": (
+        [node("a", "0", None, "Y"), node("a", "1", None, "XY")],
+        1,
+        "Y on a is taken",
+    ),
     "one address, and no nvidia-smi": ([node("a", "0")] * 2, 1, "without nvidia-smi"),
     "a fraction for each task": ([node("a", "01", None, "XY")] * 2, 1, ["X", "Y"]),
     "two for each task": ([node("a", "0123")] * 2, 2, ["01", "23"]),
     "more nodes than Spark gave GPUs": ([node("a", "01")] * 3, 1, "GPU 0, 1 on a is taken"),
-    "3 workers on two hosts of 2": ([node("a", uuids="XY")] * 2 + [node("b", uuids="ZW")], None, ["X", "Y", "Z"]),
+    "3 workers on two hosts of 2": (
+        [node("a", uuids="XY")] * 2 + [node("b", uuids="ZW")],
+        None,
+        ["X", "Y", "Z"],
+    ),
     "an even split": ([node(listed="0123")] * 2, None, ["01", "23"]),
     "too few for all": ([node(uuids="X")] * 2 + [node("b", uuids="Z")], None, ["", "", ""]),
     "addresses that count within the list": ([node("a", a, "12") for a in "01"], 1, ["1", "2"]),
@@ -46,7 +58,11 @@ def test_independent_workers_need_no_equal_numbers():
 
 
 @given(
-    st.lists(st.tuples(st.sampled_from("ab"), st.lists(st.sampled_from("WXYZ"), unique=True)), min_size=1, max_size=5),
+    st.lists(
+        st.tuples(st.sampled_from("ab"), st.lists(st.sampled_from("WXYZ"), unique=True)),
+        min_size=1,
+        max_size=5,
+    ),
     st.sampled_from([None, 1, 2]),
 )
 def test_no_gpu_is_shared_or_foreign_and_all_get_as_many(containers, each):

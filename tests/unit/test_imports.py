@@ -20,7 +20,7 @@ MAY_USE = {
     **dict.fromkeys(["_driver", "_feeder", "_node", "_worker", "_tasks"], SHARED),
     "_in_process": {*SHARED, "_driver", "_feeder", "_node", "_worker"},
 }
-ENTRY_POINTS = {"_feeder.training", "_feeder.inference", "_node.launch", "_tasks.tfmodel"}
+ENTRY_POINTS = {"_feeder.training", "_feeder.inference", "_node.launch", "_tasks.tfmodel", "_tasks.models"}
 
 
 def imports(tree):
@@ -48,7 +48,9 @@ def breaches(sources):
             if not (allowed or (folder == "_driver" and used in ENTRY_POINTS)):
                 yield f"{module} imports {used}"
         has_tensorflow = any(re.match(r"(tensorflow|keras)\b", name) for name in names)
-        if has_tensorflow and not re.match(r"_worker\.(tf_data|keras)\.|_tasks\.tfmodel|compat", module):
+        if has_tensorflow and not re.match(
+            r"_worker\.(tf_data|keras)\.|_tasks\.(models|inputs)|compat", module
+        ):
             yield f"{module} imports TensorFlow"
         if re.search(r"\._j(vm|sc|df|rdd|broadcast)\b", source) and not re.match(
             r"_driver\.(spark\.|storage\.filesystems)", module

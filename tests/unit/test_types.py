@@ -17,6 +17,8 @@ from values import same, unbatch
 
 from tfos_feed import DataError, testing
 from tfos_feed._columns import arrays, from_rows
+from tfos_feed._columns.request import Request
+from tfos_feed._columns.shaping import Shaper
 from tfos_feed._core import dealing
 from tfos_feed._core.messages import Form
 from tfos_feed._core.options import ClusterOptions
@@ -24,8 +26,6 @@ from tfos_feed._core.steps import plan
 from tfos_feed._feeder import chunks
 from tfos_feed._wire.shared_memory import Room
 from tfos_feed._worker.batches import batching
-from tfos_feed._worker.batches.options import Request
-from tfos_feed._worker.batches.shaping import Shaper
 
 
 def deliver(source, batch_size, **options):

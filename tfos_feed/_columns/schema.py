@@ -35,7 +35,7 @@ def picks(fields: Sequence[Any], form: Form) -> list[Pick]:
     wanted = [field.name for field in fields] if form.columns is None else form.columns
     if not wanted:
         raise DataError("The DataFrame has no columns.")
-    chosen = [_find(fields, name) for name in wanted]
+    chosen = [find(fields, name) for name in wanted]
     contents: dict[Path, Content] = {}
     for pick in chosen:
         if problem := unsupported(pick.kind):
@@ -45,7 +45,7 @@ def picks(fields: Sequence[Any], form: Form) -> list[Pick]:
             )
         contents |= dict(_contents(pick.kind, (pick.name,), ("each", None) in pick.steps))
     for name in check_demands(form, contents):
-        _find(fields, name)
+        find(fields, name)
     return chosen
 
 
@@ -68,6 +68,14 @@ def _children(kind: Any) -> list[tuple[Path, Any]]:
     return []
 
 
+def leaf_types(kind: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
+    """The types of the single values and vectors in a column, each with the fields that lead to it."""
+    for step, child in (children := _children(kind)):
+        yield from leaf_types(child, (*path, *step))
+    if not children:
+        yield path, kind
+
+
 def _contents(kind: Any, path: Path, listed: bool) -> Iterator[tuple[Path, Content]]:
     name = kind.typeName()
     for step, child in _children(kind):
@@ -77,7 +85,7 @@ def _contents(kind: Any, path: Path, listed: bool) -> Iterator[tuple[Path, Conte
         yield path, Content(arrays=listed or vectors, vectors=vectors and not listed, text=name in _TEXT)
 
 
-def _find(fields: Sequence[Any], name: Name) -> Pick:
+def find(fields: Sequence[Any], name: Name) -> Pick:
     names = [field.name for field in fields]
     if isinstance(name, int) and -len(names) <= name < len(names):
         return Pick(name, name % len(names), (), fields[name].dataType)

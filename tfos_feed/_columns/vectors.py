@@ -41,3 +41,11 @@ def of_dense(matrix: np.ndarray) -> Sparse:
     offsets = offsets_for(np.bincount(rows, minlength=len(matrix)))
     sizes = np.full(len(matrix), matrix.shape[1], np.int32)
     return Sparse(sizes, Ragged(offsets, places.astype(np.int32)), Ragged(offsets, matrix[rows, places]))
+
+
+def coordinates(column: Sparse) -> np.ndarray:
+    """The row and the index of each value."""
+    pairs = np.empty((len(column.indices.items), 2), np.int64)
+    pairs[:, 0] = np.repeat(np.arange(len(column)), column.indices.lengths)
+    pairs[:, 1] = column.indices.items
+    return pairs

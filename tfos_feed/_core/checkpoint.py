@@ -104,7 +104,9 @@ class Manifest:
 
 def is_same_run(before: Mapping[str, Any], now: Mapping[str, Any]) -> bool:
     """Whether an earlier attempt of this application had come to the same call of `TFCluster.run`."""
-    return before.get("attempt") != now["attempt"] and all(before.get(k) == now[k] for k in ("application", "call"))
+    return before.get("attempt") != now["attempt"] and all(
+        before.get(k) == now[k] for k in ("application", "call")
+    )
 
 
 def folder_name(epoch: int, step: int = 0) -> str:

@@ -36,7 +36,10 @@ def place(offers: Sequence[Offer], each: int | None, equal: bool = True) -> list
         {name: (offer.host, _uuid(name, offer.sight)) for name in pool}
         for offer, pool in zip(offers, pools, strict=True)
     ]
-    shares = [len(own) // sum(bool({*own.values()} & {*o.values()}) for o in known_as) if own else 0 for own in known_as]
+    shares = [
+        len(own) // sum(bool({*own.values()} & {*o.values()}) for o in known_as) if own else 0
+        for own in known_as
+    ]
     taken: set[tuple[str, str]] = set()
     placed = []
     for offer, own, share in zip(offers, known_as, shares, strict=True):
@@ -64,5 +67,7 @@ def _shortage(offer: Offer, taken: list[str]) -> str:
             f"Spark gave the executor on {offer.host} the GPUs {list(sight.addresses or ())}, which its "
             f"CUDA_VISIBLE_DEVICES={','.join(sight.listed or ())} hides"
         )
-    unsure = "" if sight.uuids else " (without nvidia-smi there, GPUs of one address are taken to be the same)"
+    unsure = (
+        "" if sight.uuids else " (without nvidia-smi there, GPUs of one address are taken to be the same)"
+    )
     return f"GPU {', '.join(taken)} on {offer.host} is taken by another node{unsure}"

@@ -8,6 +8,7 @@ from typing import Any, Literal
 Address = tuple[str, int] | str  # A host and a port, or the name of a Unix socket.
 Name = str | int  # A column: a field's name, or a position in a tuple.
 Totals = tuple[int, ...]  # A sealed pass's rows, by rank.
+Line = tuple[Literal["stdout", "stderr", "noise"], str]  # Of a worker's output.
 # A worker in a pass. After a look it is idle, and parked once it has opened another.
 SeatState = Literal["reading", "idle", "parked", "left"]
 

@@ -23,7 +23,13 @@ def roles(nodes: int, num_ps: int, master_node: str | None, eval_node: bool) -> 
     return result
 
 
-def admit(offer: Offer, placed: Mapping[Role, Offer], wanted: Sequence[Role], executors: int, gpus_each: int | None = None) -> Role | str:
+def admit(
+    offer: Offer,
+    placed: Mapping[Role, Offer],
+    wanted: Sequence[Role],
+    executors: int,
+    gpus_each: int | None = None,
+) -> Role | str:
     """The role for a launch task's node, or the reason to turn it away."""
     vacant = [role for role in wanted if role not in placed]
     if not vacant:

@@ -5,12 +5,18 @@ import sys
 import time
 from typing import Any
 
+from tfos_feed._core.log import log
+from tfos_feed._core.messages import Line
+
 _PLAIN_EVERY, _PLAIN_WAIT_EVERY = 15.0, 5.0
 
 
-def show_output(node: str, lines: list[tuple[bool, str]]) -> None:
-    for is_stderr, line in lines:
-        _write(sys.stderr if is_stderr else sys.stdout, f"[{node}] {line}")
+def show_output(node: str, lines: list[Line]) -> None:
+    for kind, line in lines:
+        if kind == "noise":
+            log.debug("[%s] %s", node, line)
+        else:
+            _write(getattr(sys, kind), f"[{node}] {line}")
 
 
 def _write(stream: Any, line: str) -> None:

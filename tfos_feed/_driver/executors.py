@@ -57,7 +57,11 @@ class _Backlog:
             task = partial(_holding_task(), coordinator.address, coordinator.key, coordinator.site.patience)
             tasks = sc.parallelize(range(more), more).mapPartitions(task)
             job = Job(
-                sc, callers_properties(sc), "asking for executors", lambda _: tasks.count(), coordinator.state.changed
+                sc,
+                callers_properties(sc),
+                "asking for executors",
+                lambda _: tasks.count(),
+                coordinator.state.changed,
             )
             coordinator.on_end.append(lambda: job.cancel(grace=0))
 

@@ -136,7 +136,9 @@ class Launcher:
         needy = [role for role in self._options.roles if role.job_name != "ps"]
         if not any(gpus.of_executor(placed[role].sight) for role in needy):
             return {}
-        shares = gpus.place([placed[role] for role in needy], self._members.gpus_each, not self._options.part_of)
+        shares = gpus.place(
+            [placed[role] for role in needy], self._members.gpus_each, not self._options.part_of
+        )
         if "CUDA_VISIBLE_DEVICES" in self._options.env:
             return {}
         if isinstance(shares, str):

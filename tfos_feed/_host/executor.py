@@ -1,6 +1,7 @@
 """The Spark executor that this task runs in."""
 
 from dataclasses import dataclass
+from itertools import pairwise
 
 import psutil
 
@@ -16,6 +17,5 @@ def current() -> Executor:
     jvm = next((parent for parent in psutil.Process().parents() if parent.name() == "java"), None)
     if jvm is None:
         return Executor()
-    arguments = jvm.cmdline()
-    flags = dict(zip(arguments, arguments[1:], strict=False))
+    flags = dict(pairwise(jvm.cmdline()))
     return Executor(jvm.pid, flags.get("--executor-id", "driver"), flags.get("--hostname"))

@@ -8,6 +8,9 @@ import time
 from collections import deque
 from typing import IO
 
+from tfos_feed._core.messages import Line
+from tfos_feed._host import tensorflow_log
+
 _LINES_PER_SECOND = 100
 _BURST = 1000
 _LONGEST = 8000
@@ -18,7 +21,7 @@ class Output:
     def __init__(self, name: str, shares_console: bool) -> None:
         self._name, self._shares_console = name, shares_console
         self._lock = threading.Lock()
-        self._pending: list[tuple[bool, str]] = []  # Whether it is stderr, and the line.
+        self._pending: list[Line] = []
         self._recent: deque[str] = deque(maxlen=5)
         self._allowance, self._refilled = float(_BURST), time.monotonic()
         self._skipped, self._confessed = 0, time.monotonic()
@@ -29,11 +32,11 @@ class Output:
             self._pumps.append(threading.Thread(target=self._pump, args=(pipe, pipe is stderr), daemon=True))
             self._pumps[-1].start()
 
-    def drain(self, last: bool = False) -> list[tuple[bool, str]]:
+    def drain(self, last: bool = False) -> list[Line]:
         with self._lock:
             lines, self._pending = self._pending, []
             if self._skipped and (last or time.monotonic() - self._confessed > 5):
-                lines.append((True, f"({self._skipped:,} more lines were left out)"))
+                lines.append(("stderr", f"({self._skipped:,} more lines were left out)"))
                 self._skipped, self._confessed = 0, time.monotonic()
         return lines
 
@@ -62,14 +65,18 @@ class Output:
         line = _CONTROL.sub("", raw.rstrip(b"\r").rpartition(b"\r")[2].decode(errors="replace")).rstrip()
         if not line:
             return
+        is_noise = is_stderr and tensorflow_log.is_noise(line)
         with self._lock:
             now = time.monotonic()
             self._allowance = min(self._allowance + (now - self._refilled) * _LINES_PER_SECOND, _BURST)
             self._refilled = now
-            self._recent.append(line)
+            if not is_noise:
+                self._recent.append(line)
             if self._allowance >= 1 and len(self._pending) < 2 * _BURST:
                 self._allowance -= 1
-                self._pending.append((is_stderr, line[:_LONGEST]))
+                self._pending.append(
+                    ("noise" if is_noise else "stderr" if is_stderr else "stdout", line[:_LONGEST])
+                )
             else:
                 self._skipped += 1
         if not self._shares_console:

@@ -10,6 +10,7 @@ from tfos_feed._core.messages import (
     Address,
     Briefing,
     Form,
+    Line,
     Mark,
     NodeStatus,
     Offer,
@@ -120,7 +121,7 @@ class Members(Remote, Protocol):
 
     def beat(self, name: str, status: NodeStatus) -> list[Order]: ...
 
-    def output(self, name: str, lines: list[tuple[bool, str]]) -> None: ...
+    def output(self, name: str, lines: list[Line]) -> None: ...
 
     def probed(self, name: str) -> None: ...
 

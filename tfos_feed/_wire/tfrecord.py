@@ -26,6 +26,8 @@ def records(file: IO[bytes]) -> Iterator[bytes]:
     number = 0
     while header := file.read(12):
         number += 1
+        if number == 1 and not starts_with_record(header):
+            raise ValueError("it is not a TFRecord file, plain or compressed with GZIP or ZLIB")
         if len(header) == 12 and not starts_with_record(header):
             raise ValueError(f"the length of record {number} is corrupt")
         size = int.from_bytes(header[:8], "little") if len(header) == 12 else 0

@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
+from tfos_feed._columns.request import Request
+from tfos_feed._columns.shaping import Block, Shaper
 from tfos_feed._core import dealing, options, steps
 from tfos_feed._core.messages import Name, Round
 from tfos_feed._wire.queues import Manager
-from tfos_feed._worker.batches.options import Request
-from tfos_feed._worker.batches.shaping import Block, Shaper
 from tfos_feed._worker.manager import WorkerManager
 from tfos_feed._worker.passes import as_batches
 from tfos_feed._worker.passes.as_rows import QueueRows

@@ -8,7 +8,7 @@ from typing import Any
 from tfos_feed._core import placement
 from tfos_feed._core.failures import WHY_LOST, Failure
 from tfos_feed._core.log import log
-from tfos_feed._core.messages import BEAT, Address, Briefing, NodeStatus, Offer, Role
+from tfos_feed._core.messages import BEAT, Address, Briefing, Line, NodeStatus, Offer, Role
 from tfos_feed._core.orders import Order
 from tfos_feed._driver import console
 from tfos_feed._driver.coordinator.state import Node, State
@@ -93,7 +93,7 @@ class Members(calls.Members):
             orders, node.orders = node.orders, []
             return orders
 
-    def output(self, name: str, lines: list[tuple[bool, str]]) -> None:
+    def output(self, name: str, lines: list[Line]) -> None:
         console.show_output(name, lines)
 
     def probed(self, name: str) -> None:

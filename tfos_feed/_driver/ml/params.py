@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from pyspark.ml import Estimator
 from pyspark.ml.param import Param, Params, TypeConverters
 
 from tfos_feed._core.options import InputMode
@@ -15,13 +16,51 @@ def _param(name: str, doc: str, convert: Callable[[Any], Any]) -> tuple[Any, Any
         return self._set(**{name: value})
 
     def getter(self: Params) -> Any:
-        return self.getOrDefault(name)
+        return self.getOrDefault(name) if self.isDefined(name) else None
 
     setter.__doc__, getter.__doc__ = f"Sets {doc}.", f"Gets {doc}."
     return Param(Params._dummy(), name, doc, convert), setter, getter
 
 
-def _mapping(value: Any) -> dict[str, str]:
+def add_param(stage: Params, name: str, convert: Callable[[Any], Any] | None = None) -> None:
+    """Gives one stage a param that its class does not have."""
+    if hasattr(stage, name) or name.startswith("_"):
+        raise TypeError(f"A param named {name!r} would hide {type(stage).__name__}'s own {name}. Rename it.")
+    setattr(stage, name, Param(stage, name, "a hyperparameter", convert))
+
+
+class Stage(Params):
+    """Spark drops the params that a stage's class does not have, and every point of a grid then trains alike."""
+
+    @property
+    def params(self) -> list[Param[Any]]:
+        return [value for _, value in sorted(vars(self).items()) if isinstance(value, Param)]
+
+    def set(self, param: Param[Any], value: Any) -> None:
+        super().set(self._adopted(param), value)
+
+    def copy(self, extra: Any = None) -> Any:
+        for param in self.params:
+            self._adopted(param)
+        if isinstance(extra, dict):
+            extra = {self._adopted(param): value for param, value in extra.items()}
+        return super().copy(extra)
+
+    def _adopted(self, param: Any) -> Any:
+        if not (
+            isinstance(param, Param)
+            and param.parent in (self.uid, "undefined")
+            and isinstance(self, Estimator)
+        ):
+            return param
+        if self.hasParam(param.name) and self.getParam(param.name).parent != self.uid:
+            delattr(self, param.name)
+        if not self.hasParam(param.name):
+            add_param(self, param.name, param.typeConverter)
+        return self.getParam(param.name)
+
+
+def _mapping(value: Any) -> dict[str, Any]:
     if not isinstance(value, Mapping):
         raise TypeError(f"{value!r} is not a dict")
     return dict(value)
@@ -120,4 +159,26 @@ class HasTensorboard(Params):
 class HasTFRecordDir(Params):
     tfrecord_dir, setTFRecordDir, getTFRecordDir = _param(
         "tfrecord_dir", "args.tfrecord_dir, for train_fn alone", _path
+    )
+
+
+def _as_given(value: Any) -> Any:
+    return value
+
+
+class ScoringParams(Params):
+    """What an estimator hands on to its model. None has a default, which would replace an entry of `tf_args`."""
+
+    fill_null, setFillNull, getFillNull = _param("fill_null", "what stands for a null", _as_given)
+    pad, setPad, getPad = _param("pad", "the length that arrays are filled up to", _as_given)
+    truncate, setTruncate, getTruncate = _param("truncate", "how many items of an array are kept", _as_given)
+    dtypes, setDtypes, getDtypes = _param("dtypes", "the columns' types", _as_given)
+    vector_outputs, setVectorOutputs, getVectorOutputs = _param(
+        "vector_outputs", "the tensors that come back as ML vectors", TypeConverters.toListString
+    )
+    scalar_outputs, setScalarOutputs, getScalarOutputs = _param(
+        "scalar_outputs", "the tensors that come back as one double", TypeConverters.toListString
+    )
+    binary_outputs, setBinaryOutputs, getBinaryOutputs = _param(
+        "binary_outputs", "the string tensors that come back as binary", TypeConverters.toListString
     )

@@ -1,7 +1,8 @@
 """How pipeline stages are saved.
 
-metadata/   Spark's own, with an entry "tfosFeed": {"format": 1, and what `_stored` gives}
-model/      a TFModel's copy of its model, so that the saved stage is whole by itself
+metadata/   Spark's own, with an entry "tfosFeed": {"format": 1, and what `_stored` gives}. Its "params" has those
+            that Spark's JSON cannot hold, and "own_params" names those that the stage's class does not have.
+model/      a fitted stage's copy of its model, so that the saved stage is whole by itself
 """
 
 import base64
@@ -12,13 +13,24 @@ import pickle
 from typing import Any
 
 from pyspark import cloudpickle
-from pyspark.ml.util import DefaultParamsReader, DefaultParamsWriter, MLReader, MLWriter
+from pyspark.ml.param import Param, Params
+from pyspark.ml.util import (
+    DefaultParamsReader,
+    DefaultParamsWriter,
+    MLReadable,
+    MLReader,
+    MLWritable,
+    MLWriter,
+)
+
+from tfos_feed._driver.ml.params import add_param
+from tfos_feed._driver.spark import context as spark
 
 FORMAT = 1
 # A pickled `train_fn` names the private modules that defined our public names in the release that saved it.
 _MOVED = {
     "tfos_feed._driver.params": "tfos_feed._driver.ml.params",
-    "tfos_feed._feeder.examples": "tfos_feed._tasks.tfrecords",
+    "tfos_feed._feeder.examples": "tfos_feed._tasks.examples",
 }
 
 
@@ -27,11 +39,16 @@ class _Unpickler(pickle.Unpickler):
         return super().find_class(_MOVED.get(module, module), name)
 
 
+def _is_json(value: Any) -> bool:
+    with contextlib.suppress(TypeError, ValueError):
+        return bool(json.loads(json.dumps(value, allow_nan=False)) == value)
+    return False
+
+
 def _encode(value: Any) -> dict[str, Any]:
     """JSON where that loses nothing, since a pickle may not outlast a Python version."""
-    with contextlib.suppress(TypeError, ValueError):
-        if json.loads(json.dumps(value, allow_nan=False)) == value:
-            return {"json": value}
+    if _is_json(value):
+        return {"json": value}
     return {"pickle": base64.b64encode(cloudpickle.dumps(value)).decode()}
 
 
@@ -43,35 +60,62 @@ def _decode(stored: dict[str, Any]) -> Any:
     )
 
 
-class Writer(MLWriter):
+class Saved(MLReadable[Any], MLWritable):
+    """A stage with `_stored(session, path)`, and `_restored(session, path, **stored)` to undo that."""
+
+    def write(self) -> MLWriter:
+        return _Writer(self)
+
+    @classmethod
+    def read(cls) -> MLReader[Any]:
+        return _Reader(cls)
+
+
+class _Writer(MLWriter):
     def __init__(self, stage: Any) -> None:
         super().__init__()
         self._stage = stage
 
+    def save(self, path: str) -> None:
+        spark.context_of(self.sparkSession)
+        super().save(path)
+
     def saveImpl(self, path: str) -> None:
-        stored = {name: _encode(value) for name, value in self._stage._stored(self.sc, path).items()}
+        stage = self._stage
+        given = {param.name: stage.getOrDefault(param) for param in stage.params if stage.isSet(param)}
+        plain = {name: value for name, value in given.items() if value is not None and _is_json(value)}
+        more = {
+            "params": {name: value for name, value in given.items() if name not in plain},
+            "own_params": [
+                p.name for p in stage.params if not isinstance(getattr(type(stage), p.name, None), Param)
+            ],
+        }
+        fields = stage._stored(self.sparkSession, path) | {
+            name: value for name, value in more.items() if value
+        }
+        stored = {name: _encode(value) for name, value in fields.items()}
         DefaultParamsWriter.saveMetadata(
-            self._stage, path, self.sc, {"tfosFeed": {"format": FORMAT, **stored}}
+            stage, path, self.sc, {"tfosFeed": {"format": FORMAT, **stored}}, plain
         )
 
 
-class Reader(MLReader[Any]):
+class _Reader(MLReader[Any]):
     def __init__(self, kind: Any) -> None:
         super().__init__()
         self._kind = kind
 
-    def load(self, path: str) -> Any:
-        metadata = DefaultParamsReader.loadMetadata(
-            path, self.sc, f"tfos_feed.pipeline.{self._kind.__name__}"
-        )
-        stored = dict(metadata["tfosFeed"])
-        if (version := stored.pop("format")) > FORMAT:
+    def load(self, path: str) -> Params:
+        kind, sc = self._kind, spark.context_of(self.sparkSession)
+        metadata = DefaultParamsReader.loadMetadata(path, sc, f"{kind.__module__}.{kind.__name__}")
+        if (version := metadata["tfosFeed"].pop("format")) > FORMAT:
             raise ValueError(
                 f"The stage in {path} has format {version}, and this tfos_feed reads up to {FORMAT}."
             )
-        stage = self._kind._restored(
-            self.sc, path, **{name: _decode(value) for name, value in stored.items()}
-        )
+        stored = {name: _decode(value) for name, value in metadata["tfosFeed"].items()}
+        params, own = stored.pop("params", {}), stored.pop("own_params", [])
+        stage = kind._restored(self.sparkSession, path, **stored)
         stage._resetUid(metadata["uid"])
+        for name in own:
+            add_param(stage, name)
         DefaultParamsReader.getAndSetParams(stage, metadata)
-        return stage
+        return stage._set(**params)

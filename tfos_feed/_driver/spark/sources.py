@@ -1,7 +1,7 @@
 """What `train` was given, as something that can be fed, counted and asked for its columns."""
 
 import pickle
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Protocol
@@ -87,10 +87,10 @@ class FrameSource:
         key = task.route, task.form
         if key not in self._planned:
             picks = schema.picks(self._fields, task.form)
-            chosen = _plainly_named(self._frame).select(
-                [_inside(_column(pick.position), pick.steps).alias(f"p{n}") for n, pick in enumerate(picks)]
+            frame, columns = picked(self._frame, picks)
+            feeding = frame.select(columns).mapInArrow(
+                partial(feed_arrow, *key, [pick.name for pick in picks]), "none int"
             )
-            feeding = chosen.mapInArrow(partial(feed_arrow, *key, [pick.name for pick in picks]), "none int")
             # One planned RDD serves every pass, so that a shuffle upstream runs once.
             self._planned[key] = feeding._jdf.rdd()
         planned = self._planned[key]
@@ -147,8 +147,10 @@ def _column(position: int) -> Any:
     return col(f"c{position}")
 
 
-def by_position(frame: Any, positions: list[int]) -> Any:
-    return _plainly_named(frame).select(list(map(_column, positions)))
+def picked(frame: Any, picks: Sequence[schema.Pick]) -> tuple[Any, list[Any]]:
+    """The rows under plain names, and what is picked as columns of those."""
+    columns = [_inside(_column(pick.position), pick.steps).alias(f"p{n}") for n, pick in enumerate(picks)]
+    return _plainly_named(frame), columns
 
 
 def _inside(column: Any, steps: tuple[schema.Step, ...]) -> Any:

@@ -85,7 +85,9 @@ class Checkpoints:
         now = ids and {"application": ids[0], "attempt": ids[1], "call": _calls[self._root]}
         with contextlib.suppress(*_DAMAGE, ValueError):
             if now and checkpoint.is_same_run(json.loads(b"".join(self._files.read(attempt))), now):
-                log.warning("An earlier attempt of this application began this run, so it goes on from there.")
+                log.warning(
+                    "An earlier attempt of this application began this run, so it goes on from there."
+                )
                 self._files.delete(finished)
                 return
         if resume is None and self._moments():

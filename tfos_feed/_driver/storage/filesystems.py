@@ -228,7 +228,11 @@ class Storage:
         settings.set("mapreduce.input.fileinputformat.inputdir", ",".join(escaped))
         settings.set("mapreduce.input.fileinputformat.input.dir.recursive", "true")
         settings.set("mapreduce.input.fileinputformat.split.maxsize", str(split_bytes))
-        names = "org.apache.spark.input.StreamInputFormat", "java.lang.String", "org.apache.spark.input.PortableDataStream"
+        names = (
+            "org.apache.spark.input.StreamInputFormat",
+            "java.lang.String",
+            "org.apache.spark.input.PortableDataStream",
+        )
         files = self._sc._jsc.newAPIHadoopRDD(settings, *map(jvm.java.lang.Class.forName, names))
         return RDD(files, self._sc, PairDeserializer(UTF8Deserializer(), NoOpSerializer()))
 

@@ -77,7 +77,9 @@ class Publication(Upload):
         """`written` has further files that lie in `scratch`, by the names that they get."""
         super().commit()
         fs, old = self.files, f"{self.scratch}/old"
-        new = {entry.name: f"{self.staged}/{entry.name}" for entry in fs.list(self.staged)} | {**(written or {})}
+        new = {entry.name: f"{self.staged}/{entry.name}" for entry in fs.list(self.staged)} | {
+            **(written or {})
+        }
         names = sorted(new, key=lambda name: name == SUCCESS)
         fs.make_folder(old)
         with _swapping:

@@ -4,10 +4,10 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 
 from tfos_feed._columns import arrays
+from tfos_feed._columns.shaping import Block
 from tfos_feed._core import steps
 from tfos_feed._core.nest import Path
 from tfos_feed._core.steps import Plan
-from tfos_feed._worker.batches.shaping import Block
 
 Paths = Callable[[], list[Path]]
 

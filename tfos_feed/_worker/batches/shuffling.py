@@ -11,10 +11,10 @@ import numpy as np
 
 from tfos_feed._columns import arrays, sizes
 from tfos_feed._columns.layouts import Column
+from tfos_feed._columns.shaping import Block
 from tfos_feed._core.nest import Path
 from tfos_feed._wire import spool
 from tfos_feed._worker.batches.batching import Paths, join
-from tfos_feed._worker.batches.shaping import Block
 
 _FAN_OUT = 64
 _MOST_PARTS = 8

@@ -8,10 +8,10 @@ import tensorflow as tf
 
 from tfos_feed._columns import arrays
 from tfos_feed._columns.layouts import Column
+from tfos_feed._columns.request import Request
+from tfos_feed._columns.shaping import Shaper
 from tfos_feed._core import nest
 from tfos_feed._core.nest import Path
-from tfos_feed._worker.batches.options import Request
-from tfos_feed._worker.batches.shaping import Shaper
 from tfos_feed._worker.passes import as_batches
 from tfos_feed._worker.passes.position import Position
 from tfos_feed._worker.tf_data import tensors

@@ -8,8 +8,8 @@ from typing import Any
 from tensorflow import keras
 
 
-def copy_outside_strategy(model: Any, scratch: str) -> Any:
-    """By way of a file, which unlike a clone has the vocabularies and the compiled losses and metrics too."""
+def own_objects(model: Any) -> dict[str, Any]:
+    """The program's own classes and functions in a model, as `load_model` takes them."""
     compiled = [
         getattr(model, "loss", None),
         getattr(getattr(model, "_compile_metrics", None), "_user_metrics", None),
@@ -22,16 +22,24 @@ def copy_outside_strategy(model: Any, scratch: str) -> Any:
         getattr(optimizer, "_learning_rate", None),
     ]
     parts += [
-        getattr(layer, name, None)
+        value
         for layer in model._flatten_layers()
-        for name in ("activation", "function", "_function")
+        for name, value in vars(layer).items()
+        if name in ("function", "_function")
+        or name.endswith(("activation", "regularizer", "constraint", "initializer"))
     ]
     named: Any = (part if hasattr(part, "__name__") else type(part) for part in parts)
-    own = {
-        each.__name__: each
+    return {
+        name: each
         for each in named
-        if each.__module__.partition(".")[0] not in ("keras", "builtins")
+        if (each.__module__ or "").partition(".")[0] not in ("keras", "tf_keras", "tensorflow", "builtins")
+        for name in (each.__name__, keras.utils.get_registered_name(each))
     }
+
+
+def copy_outside_strategy(model: Any, scratch: str) -> Any:
+    """By way of a file, which unlike a clone has the vocabularies and the compiled losses and metrics too."""
+    own = own_objects(model)
     # A strategy's scope belongs to its thread. Inside one, even saving would wait for the other workers.
     with tempfile.TemporaryDirectory(dir=scratch) as folder, ThreadPoolExecutor(1) as thread:
         path = os.path.join(folder, "model.keras")

@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 
 from tfos_feed._columns import from_rows
+from tfos_feed._columns.request import Request
+from tfos_feed._columns.shaping import Block, Shaper
 from tfos_feed._core import order, steps
 from tfos_feed._core.epochs import HEAD, Extent, extent
 from tfos_feed._core.messages import Deal, Tally
 from tfos_feed._core.steps import LOOK, Plan
 from tfos_feed._worker.batches import batching, shuffling
-from tfos_feed._worker.batches.options import Request
-from tfos_feed._worker.batches.shaping import Block, Shaper
 from tfos_feed._worker.passes.as_rows import ClusterRows
 from tfos_feed._worker.passes.position import Position
 from tfos_feed._worker.passes.share import Interrupted, Share

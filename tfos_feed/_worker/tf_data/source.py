@@ -13,11 +13,11 @@ from tensorflow.python.data.ops.map_op import _MapDataset
 from tensorflow.python.eager import context
 from tensorflow.python.ops import script_ops
 
+from tfos_feed._columns.request import Request
+from tfos_feed._columns.shaping import Block, Shaper
 from tfos_feed._core.epochs import HEAD
 from tfos_feed._host import libc
 from tfos_feed._worker import stacks
-from tfos_feed._worker.batches.options import Request
-from tfos_feed._worker.batches.shaping import Block, Shaper
 from tfos_feed._worker.link import Link
 from tfos_feed._worker.passes.as_batches import SupersededError
 from tfos_feed._worker.tf_data.dataset import FeedDataset

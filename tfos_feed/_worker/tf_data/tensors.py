@@ -11,11 +11,10 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tfos_feed._columns import arrays, casts
+from tfos_feed._columns import arrays, casts, shaping, vectors
 from tfos_feed._columns.layouts import OBJECT, Column, Sparse, Text, buffers_of
 from tfos_feed._core import nest
 from tfos_feed._core.nest import Path
-from tfos_feed._worker.batches import shaping
 from tfos_feed.errors import DataError
 
 _STRING_TYPES = [tf.string, tf.int64, tf.int64]
@@ -49,12 +48,11 @@ class SparseLayout:
         return [tf.int64, tf.as_dtype(self.dtype), tf.int64]
 
     def arrays(self, column: Sparse) -> list[np.ndarray]:
-        pairs = np.empty((len(column.indices.items), 2), np.int64)
-        pairs[:, 0], pairs[:, 1] = (
-            np.repeat(np.arange(len(column)), column.indices.lengths),
-            column.indices.items,
-        )
-        return [pairs, column.values.items, np.array([len(column), self.size], np.int64)]
+        return [
+            vectors.coordinates(column),
+            column.values.items,
+            np.array([len(column), self.size], np.int64),
+        ]
 
     def tensor(self, given: Iterator[Any]) -> Any:
         pairs, values, shape = _shaped(next(given), None, 2), _shaped(next(given), None), next(given)

@@ -7,9 +7,9 @@ import numpy as np
 
 from tfos_feed._columns import arrays, casts, nulls, vectors
 from tfos_feed._columns.layouts import OBJECT, Column, Gaps, Ragged, Sparse
+from tfos_feed._columns.request import Declared, Request
 from tfos_feed._core import nest
 from tfos_feed._core.nest import Path
-from tfos_feed._worker.batches.options import Declared, Request
 from tfos_feed.errors import DataError
 
 _WIDE = 10_000  # Values in a vector.

@@ -9,11 +9,11 @@ import numpy as np
 
 from tfos_feed._columns import arrays, casts, sizes
 from tfos_feed._columns.layouts import Column, Gaps, Sparse, Text
+from tfos_feed._columns.request import Declared, Request
+from tfos_feed._columns.steady import SteadyColumn, shows_items
 from tfos_feed._core import nest
 from tfos_feed._core.demands import Content, check_demands
 from tfos_feed._core.nest import Path
-from tfos_feed._worker.batches.options import Declared, Request
-from tfos_feed._worker.batches.steady import SteadyColumn, shows_items
 from tfos_feed.errors import DataError
 
 Block = list[Column]  # The same rows of each column in a batch.

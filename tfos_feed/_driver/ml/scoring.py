@@ -1,0 +1,257 @@
+"""`transform` on the driver: checks the names against the model, and plans the scoring."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from pyspark.ml.functions import array_to_vector
+from pyspark.sql import functions, types
+
+from tfos_feed._columns import schema
+from tfos_feed._columns.request import Request
+from tfos_feed._core import advice, nest
+from tfos_feed._core.nest import Path
+from tfos_feed._core.signature import Output, Signature, Spec, bind, composed
+from tfos_feed._driver.ml.models import Shipped
+from tfos_feed._driver.spark import context as spark
+from tfos_feed._driver.spark import sources
+from tfos_feed._tasks import models, tfmodel
+from tfos_feed.errors import DataError
+
+COLUMN_OPTIONS = "fill_null", "dtypes", "pad", "truncate"
+
+_TYPES = {
+    "float16": types.FloatType(), "bfloat16": types.FloatType(), "float32": types.FloatType(),
+    "float64": types.DoubleType(), "int8": types.ByteType(), "int16": types.ShortType(),
+    "uint8": types.ShortType(), "int32": types.IntegerType(), "uint16": types.IntegerType(),
+    "int64": types.LongType(), "uint32": types.LongType(), "bool": types.BooleanType(),
+    "string": types.StringType(),
+}  # fmt: skip
+_AS_PREDICT_TAKES = {
+    "string": "string",
+    "binary": "string",
+    "long": "int64",
+    "integer": "int32",
+    "boolean": "bool",
+}
+
+
+@dataclass(frozen=True)
+class Scoring:
+    model: Shipped
+    inputs: Mapping[str, Any]  # For each tensor a column, or a list of them to stack.
+    batch_size: int
+    options: Mapping[str, Any]
+    keep_inputs: bool
+    # Then the inputs and options may also name what only training needs, such as the label.
+    from_training: bool
+    caller: advice.Caller = "TFModel"
+    key: str | None = None
+    tags: str | None = None
+    outputs: Mapping[str, str] = field(default_factory=dict)  # For each tensor its column; empty for all.
+    forms: Mapping[str, Any] = field(default_factory=dict)
+    finish: Callable[..., Any] | None = None  # Makes the `outputs` of the model's own.
+
+
+@contextlib.contextmanager
+def as_value_error(caller: advice.Caller) -> Iterator[None]:
+    try:
+        yield
+    except DataError as error:
+        raise ValueError(advice.reworded(str(error), caller)) from None
+
+
+def picks_of(frame: Any, columns: Any, caller: advice.Caller, **options: Any) -> list[schema.Pick]:
+    with as_value_error(caller):
+        return schema.picks(frame.schema.fields, Request(1, columns, **options).form("train"))
+
+
+def score(frame: Any, scoring: Scoring) -> Any:
+    kinds = _kinds(frame, scoring)
+    reference, signature = _describe(frame, scoring, kinds)
+    columns, inputs = _bind(scoring, signature, kinds)
+    options = _options(scoring, columns, inputs, kinds)
+    picks = picks_of(frame, columns, scoring.caller, **options)
+    names = list(frame.columns) if scoring.keep_inputs else []
+    binary = {name for path, (name, _) in inputs.items() if _item(kinds[str(path[0])][path[1:]]) == "binary"}
+    outputs = _outputs(scoring, signature, binary, names)
+    kind = types.StructType()
+    for number, output in enumerate(outputs.values()):
+        kind.add(
+            f"out{number}", _spark_type(output, None if scoring.finish else signature.outputs[output.tensor])
+        )
+    request = Request(scoring.batch_size, columns, **options)
+    plan = tfmodel.Plan(
+        reference,
+        request,
+        [pick.name for pick in picks],
+        inputs,
+        list(outputs.values()),
+        scoring.finish,
+        scoring.caller,
+    )
+    scored = _with_results(*sources.picked(frame, picks), len(names), plan, kind)
+    results = ((functions.col(f"out.out{number}"), each.form) for number, each in enumerate(outputs.values()))
+    made = (array_to_vector(column) if form == "vector" else column for column, form in results)
+    return scored.select(*scored.columns[:-1], *made).toDF(*names, *outputs)
+
+
+def _with_results(frame: Any, inputs: list[Any], keep: int, plan: tfmodel.Plan, kind: Any) -> Any:
+    kept = frame.columns[:keep]
+    # From Spark 4.1 on, the other columns need not come to Python.
+    if keep and hasattr(functions, "arrow_udf"):
+        import pyarrow as pa
+
+        def score(structs: Iterator[pa.Array]) -> Iterator[pa.Array]:
+            return tfmodel.score_structs(plan, structs)
+
+        # Spark may copy a deterministic function into each place that uses its result.
+        udf = functions.arrow_udf(score, kind).asNondeterministic()  # type: ignore[call-overload]
+        return frame.select(*kept, udf(functions.struct(*inputs)).alias("out"))
+    fields = [*frame.schema.fields[:keep], types.StructField("out", kind)]
+    return frame.select(*kept, *inputs).mapInArrow(
+        partial(tfmodel.score_batches, plan), types.StructType(fields)
+    )
+
+
+def _kinds(frame: Any, scoring: Scoring) -> dict[str, dict[Path, Any]]:
+    """For each tensor the Spark types of its leaves: one, unless its column is a struct or a map."""
+    found: dict[str, dict[Path, Any]] = {}
+    for tensor, columns in scoring.inputs.items():
+        try:
+            first, *_ = picks_of(frame, columns, scoring.caller)
+        except ValueError:
+            if not scoring.from_training:
+                raise
+            found[tensor] = {(): types.NullType()}  # It is missed later, if the model needs it.
+        else:
+            leaves = dict(schema.leaf_types(first.kind))
+            found[tensor] = leaves if isinstance(columns, str) else {(): next(iter(leaves.values()))}
+    return found
+
+
+def _item(kind: Any) -> str:
+    return str(kind.typeName())
+
+
+def _describe(
+    frame: Any, scoring: Scoring, kinds: dict[str, dict[Path, Any]]
+) -> tuple[models.ModelRef, Signature]:
+    sc, model = spark.context_of(frame.sparkSession), scoring.model
+    dtypes = tuple(
+        (nest.dotted((tensor, *path)), _AS_PREDICT_TAKES.get(_item(kind), "float32"))
+        for tensor, leaves in kinds.items()
+        for path, kind in leaves.items()
+        if model.is_keras
+    )
+    reference = models.ModelRef(
+        model.version,
+        model.broadcast(sc),
+        scoring.key,
+        scoring.tags,
+        model.loading,
+        dtypes,
+        spark.gpus_by_executor(sc),
+    )
+    if reference not in model.signatures:
+        # An executor looks, so that the driver needs no TensorFlow; it then has the model loaded already.
+        answer = sc.parallelize([0], 1).map(partial(models.describe, reference)).collect()[0]
+        if isinstance(answer, str):
+            raise ValueError(f"The model in {model.place} {answer}")
+        model.signatures[reference] = answer
+    return reference, model.signatures[reference]
+
+
+def _bind(
+    scoring: Scoring, signature: Signature, kinds: dict[str, dict[Path, Any]]
+) -> tuple[dict[str, Any], dict[Path, tuple[str, Spec]]]:
+    columns = dict(scoring.inputs)
+    for tensor, leaves in kinds.items():
+        if () not in leaves and (
+            tensor in (*signature.inputs, *signature.input_aliases, "") or signature.nameless
+        ):
+            columns[tensor] = [columns[tensor]]  # Its fields, stacked.
+            kinds[tensor] = {(): next(iter(leaves.values()))}
+    paths = [(tensor, *path) for tensor, leaves in kinds.items() for path in leaves]
+    if (inputs := bind(signature, paths, scoring.from_training)) is None:
+        raise ValueError(
+            f"{'featuresCol' if scoring.caller == 'ml' else 'input_mapping'} names the tensors "
+            f"{sorted(map(nest.dotted, paths))}. The model's inputs are {sorted(composed(signature.inputs, ()))}."
+        )
+    return {tensor: columns[tensor] for tensor in dict.fromkeys(str(path[0]) for path in inputs)}, inputs
+
+
+def _options(
+    scoring: Scoring,
+    columns: dict[str, Any],
+    inputs: dict[Path, tuple[str, Spec]],
+    kinds: dict[str, dict[Path, Any]],
+) -> dict[str, Any]:
+    options = {name: scoring.options.get(name) for name in COLUMN_OPTIONS}
+    read = [name for each in columns.values() for name in ([each] if isinstance(each, str) else each)]
+    for name, option in options.items():
+        if scoring.from_training and isinstance(option, Mapping):
+            options[name] = {key: value for key, value in option.items() if _bears_on(str(key), read)}
+    if options["dtypes"] is None or isinstance(options["dtypes"], Mapping):
+        declared = {}
+        for (tensor, *path), (_, spec) in inputs.items():
+            if isinstance(column := columns[str(tensor)], str) and not path:
+                if spec.sparse and _item(kinds[str(tensor)][()]) == "vectorudt":
+                    declared[column] = "sparse"
+                elif spec.ragged_rank:
+                    declared[column] = "ragged"
+        options["dtypes"] = declared | dict(options["dtypes"] or {})
+    return options
+
+
+def _bears_on(key: str, columns: Sequence[str]) -> bool:
+    return any(f"{key}.".startswith(f"{name}.") or name.startswith(f"{key}.") for name in columns)
+
+
+def _outputs(
+    scoring: Scoring, signature: Signature, binary_inputs: set[str], kept: list[str]
+) -> dict[str, Output]:
+    """By column."""
+
+    def own_name(tensor: str, argument: str) -> str:
+        name = (
+            tensor if scoring.finish or tensor in signature.outputs else signature.output_aliases.get(tensor)
+        )
+        if name is None:
+            raise ValueError(
+                f"{argument} names the tensor {tensor!r}. The model's outputs are {sorted(signature.outputs)}."
+            )
+        return name
+
+    forms: dict[str, Any] = {
+        name: "binary" for name, source in signature.echoes.items() if source in binary_inputs
+    }
+    forms |= {own_name(tensor, f"{form}_outputs"): form for tensor, form in scoring.forms.items()}
+    outputs = {}
+    for tensor, column in (scoring.outputs or {name: name for name in sorted(signature.outputs)}).items():
+        if column in kept or column in outputs:
+            raise ValueError(
+                f"The result would have the column {column!r} twice. Give the output another name."
+            )
+        name = own_name(tensor, "output_mapping")
+        outputs[column] = Output(name, forms.get(name, "plain"))
+    return outputs
+
+
+def _spark_type(output: Output, spec: Spec | None) -> Any:
+    if spec:
+        about = f"The output {output.tensor!r}, a {spec.dtype} of shape {spec.shape},"
+        if spec.dtype not in _TYPES or not spec.shape or spec.ragged_rank or spec.sparse:
+            raise ValueError(f"{about} is not a value for each row that Spark can hold.")
+        is_wide = output.form == "scalar" and not set(spec.shape[1:]) <= {1, None}
+        if is_wide or (output.form != "plain" and (spec.dtype == "string") != (output.form == "binary")):
+            raise ValueError(f"{about} cannot be among the {output.form} outputs.")
+    if output.form in ("scalar", "vector"):
+        return types.DoubleType() if output.form == "scalar" else types.ArrayType(types.DoubleType())
+    assert spec and spec.shape
+    kind: Any = types.BinaryType() if output.form == "binary" else _TYPES[spec.dtype]
+    for _ in spec.shape[1:]:
+        kind = types.ArrayType(kind)
+    return kind

@@ -1,0 +1,122 @@
+"""The `map_fun` behind `tfos_feed.ml`. The driver imports it too, so Keras is imported late."""
+
+import inspect
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tfos_feed.errors import DataError
+
+
+@dataclass(frozen=True)
+class Training:
+    build: Callable[..., Any]
+    hyperparameters: dict[str, Any]
+    callbacks: Callable[[], list[Any]] | None
+    batch_size: int
+    columns: tuple[Any, ...]
+    feed_options: dict[str, Any]
+    seed: int | None
+    validates: bool
+    checkpoints: bool
+    largest_label: int | None  # None for a regressor.
+
+
+@dataclass(frozen=True)
+class Fitted:
+    file: bytes
+    loading: bytes
+    history: dict[str, list[Any]]
+    logits: bool
+    units: int
+
+
+def train(job: Training, ctx: Any) -> Fitted | None:
+    if ctx.rank is None:
+        return None
+    from pyspark import cloudpickle
+    from tensorflow import keras
+
+    from tfos_feed._worker.keras.local_model import own_objects
+
+    feed = ctx.get_data_feed()
+    with ctx.strategy().scope():
+        if job.seed is not None:
+            keras.utils.set_random_seed(job.seed)
+        takes_feed = "feed" in inspect.signature(job.build).parameters
+        model = job.build(**job.hyperparameters, **({"feed": feed} if takes_feed else {}))
+    if getattr(model, "optimizer", None) is None:
+        raise TypeError(f"build has to return a compiled Keras model, and it gave {model!r}.")
+    keras.utils.serialize_keras_object(model)  # A model that cannot be saved fails before it is trained.
+    unshuffled = job.feed_options | {"shuffle": 0, "drop_remainder": False}
+    datasets = [feed.dataset(job.batch_size, columns=job.columns, **job.feed_options)]
+    if job.validates:
+        datasets.append(feed.validation.dataset(job.batch_size, columns=job.columns, **unshuffled))
+    with ctx.strategy().scope():
+        units = _units(model, datasets[0].element_spec[0], job.largest_label)
+    loss = next(iter(keras.tree.flatten(model.loss)), None)
+    if _takes_one_hot(loss):
+        datasets = [
+            each.map(lambda x, y, *weight: (x, keras.ops.one_hot(y, units), *weight)) for each in datasets
+        ]
+    callbacks = [*(job.callbacks() if job.callbacks else ()), ctx.report_callback()]
+    if job.checkpoints:
+        callbacks.append(ctx.checkpoint_callback())
+    validation = datasets[1] if job.validates else None
+    history = model.fit(
+        datasets[0],
+        validation_data=validation,
+        epochs=feed.num_epochs,
+        callbacks=callbacks,
+        shuffle=False,
+        verbose=0,
+    )
+    model.save(path := os.path.join(ctx._link.setup.folder, "model.keras"))
+    if not ctx.is_chief:
+        return None
+    loading = cloudpickle.dumps({"custom_objects": own_objects(model), "safe_mode": False})
+    logs = {name: [_plain(value) for value in values] for name, values in history.history.items()}
+    return Fitted(Path(path).read_bytes(), loading, logs, _from_logits(loss), units)
+
+
+def _units(model: Any, features: Any, largest_label: int | None) -> int:
+    from tensorflow import keras
+
+    if getattr(model, "outputs", None):
+        outputs = model.outputs
+    else:
+        symbols = keras.tree.map_structure(
+            lambda spec: keras.Input(batch_shape=spec.shape, dtype=spec.dtype.name), features
+        )
+        outputs = keras.tree.flatten(model(symbols))
+    shapes = [tuple(each.shape[1:]) for each in outputs]
+    units = shapes[0][0] if shapes[0] else 1
+    if len(shapes) > 1 or len(shapes[0]) > 1 or (largest_label is None and units != 1):
+        wanted = "one number" if largest_label is None else "one vector, or one number,"
+        raise ValueError(
+            f"The model has to give {wanted} for each row, and its outputs have the shapes {shapes}. For other "
+            "models, use TFEstimator."
+        )
+    if largest_label is not None and largest_label >= max(units, 2):
+        raise DataError(
+            f"The labels go up to {largest_label}, and the model's {units} output units stand for the classes 0 to "
+            f"{max(units, 2) - 1}. Give it a unit for each class, or number the classes from 0 with StringIndexer."
+        )
+    return int(units)
+
+
+def _takes_one_hot(loss: Any) -> bool:
+    name = loss if isinstance(loss, str) else getattr(loss, "__name__", type(loss).__name__)
+    return name.lower().startswith("categorical")
+
+
+def _from_logits(loss: Any) -> bool:
+    config = loss.get_config() if hasattr(loss, "get_config") else getattr(loss, "keywords", {})
+    return bool(getattr(loss, "from_logits", config.get("from_logits")))
+
+
+def _plain(value: Any) -> Any:
+    value = value.numpy() if hasattr(value, "numpy") else value
+    return value.tolist() if hasattr(value, "tolist") else value
