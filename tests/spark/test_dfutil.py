@@ -90,3 +90,93 @@ def test_the_helpers_for_map_partitions():
     assert schema.simpleString() == "struct<a:bigint,b:array<double>,c:string,d:binary>"
     with pytest.raises(DataError, match="'m' is of type map"):
         dfutil.toTFExample([("m", "map<string,int>")])
+
+
+def write(file, *records, compression=""):
+    import tensorflow as tf
+
+    file.parent.mkdir(parents=True, exist_ok=True)
+    with tf.io.TFRecordWriter(str(file), compression) as writer:
+        for record in records:
+            writer.write(record if isinstance(record, bytes) else record.SerializeToString())
+    return file
+
+
+def example(**features):
+    import tensorflow as tf
+
+    record = tf.train.Example()
+    for name, values in features.items():
+        record.features.feature[name].int64_list.value.extend(values)
+    return record
+
+
+def test_a_sequence_example_loads_with_its_feature_lists(spark, tmp_path):
+    import tensorflow as tf
+
+    record = tf.train.SequenceExample(context=example(user=[7]).features)
+    for step in ([11], [12, 13]):
+        record.feature_lists.feature_list["clicks"].feature.add().int64_list.value.extend(step)
+    loaded = dfutil.loadTFRecords(spark, write(tmp_path / "a", record, compression="ZLIB"))
+    assert loaded.first().asDict() == {"clicks": [[11], [12, 13]], "user": 7}
+
+
+def test_other_records_and_other_files_are_called_what_they_are(spark, tmp_path):
+    import tensorflow as tf
+
+    for record in (tf.io.serialize_tensor([1.0]).numpy(), b"plain text"):
+        with pytest.raises(DataError, match=r"other\.tfrecord.*neither a tf\.train\.Example"):
+            dfutil.loadTFRecords(spark, write(tmp_path / "other.tfrecord", record))
+    (tmp_path / "table.csv").write_text("first,second\n1,2\n")
+    with pytest.raises(DataError, match=r"table\.csv.*not a TFRecord file") as error:
+        dfutil.loadTFRecords(spark, tmp_path / "table.csv")
+    assert "corrupt" not in str(error.value)
+
+
+def test_sub_folders_are_loaded_or_named(spark, tmp_path):
+    for number, place in enumerate(["top", "day=1/a", "day=2/hour=1/a", "_temporary/a"]):
+        write(tmp_path / place, example(n=[number]))
+    with pytest.raises(DataError, match=r"\['day=1', 'day=2'\].*recursive=True"):
+        dfutil.loadTFRecords(spark, tmp_path)
+    assert sorted(row.n for row in dfutil.loadTFRecords(spark, tmp_path, recursive=True).collect()) == [
+        0,
+        1,
+        2,
+    ]
+    assert dfutil.loadTFRecords(spark, tmp_path / "day=1/*").count() == 1
+
+
+def test_a_schema_fixes_the_types_and_a_value_has_to_fit(spark, tmp_path):
+    write(tmp_path / "a", example(ids=[1], small=[300]))
+    loaded = dfutil.loadTFRecords(spark, tmp_path, schema="ids array<int>, absent string")
+    assert loaded.first().asDict() == {"ids": [1], "absent": None}
+    for schema in ("small tinyint", "small string"):
+        lazy = dfutil.loadTFRecords(spark, tmp_path, schema=schema)
+        with pytest.raises(Exception, match=r"DataError.*/a: the feature 'small' does not fit"):
+            lazy.collect()
+    with pytest.raises(DataError, match=r"binary_features names \['idz'\].*'ids'"):
+        dfutil.loadTFRecords(spark, tmp_path, ["idz"])
+
+
+def test_saving_keeps_times_and_decimals_and_refuses_what_it_would_lose(spark, tmp_path):
+    frame = spark.sql("SELECT date'1970-01-03' AS d, timestamp'1970-01-01 00:00:01' AS t, 1.25 AS price")
+    dfutil.saveAsTFRecords(frame, tmp_path / "kept")
+    assert dfutil.loadTFRecords(spark, tmp_path / "kept").first().asDict() == {
+        "d": 2,
+        "t": 10**6,
+        "price": 1.25,
+    }
+    assert dfutil.loadTFRecords(spark, tmp_path / "kept", schema=frame.schema).collect() == frame.collect()
+    for columns, why in [("1e300d AS big", "'big'.*32-bit float"), ("1 AS a, 2 AS a", "2 columns named 'a'")]:
+        with pytest.raises(DataError, match=why):
+            dfutil.saveAsTFRecords(spark.sql(f"SELECT {columns}"), tmp_path / "refused")
+        assert not (tmp_path / "refused").exists()
+
+
+def test_a_file_past_the_limit_is_refused_before_any_job(sc, tmp_path):
+    with open(tmp_path / "huge", "wb") as file:
+        file.truncate(3 << 30)
+    jobs = sc.statusTracker().getJobIdsForGroup()
+    with pytest.raises(DataError, match=r"huge has 3\.0 GiB"):
+        dfutil.loadTFRecords(sc, tmp_path)
+    assert sc.statusTracker().getJobIdsForGroup() == jobs

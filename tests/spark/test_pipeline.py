@@ -1,5 +1,8 @@
 import json
+import os
+from concurrent.futures import ThreadPoolExecutor
 
+import leaks
 import numpy as np
 import pytest
 from programs import linear_model, regression_rows
@@ -7,6 +10,7 @@ from pyspark.ml import Pipeline, PipelineModel
 from pyspark.ml.evaluation import RegressionEvaluator
 from pyspark.ml.feature import SQLTransformer, VectorAssembler
 from pyspark.ml.linalg import Vectors
+from pyspark.ml.param import Param, Params
 from pyspark.ml.tuning import CrossValidator, CrossValidatorModel, ParamGridBuilder
 
 from tfos_feed import compat
@@ -175,3 +179,33 @@ def test_a_place_that_cannot_be_written_is_refused_before_training(spark, setter
     )
     with pytest.raises(ValueError, match="nosuch"):
         estimator.fit(spark.range(4))
+
+
+def test_fits_side_by_side_with_only_a_model_dir_are_refused(spark, tmp_path):
+    def wait(args, ctx):
+        (tmp_path / "training").touch()
+        leaks.wait_until((tmp_path / "refused").exists, 60)
+
+    estimator = TFEstimator(wait, {}).setInputMapping({"id": "x"}).setModelDir(tmp_path / "model")
+    with ThreadPoolExecutor() as pool:
+        first = pool.submit(estimator.fit, spark.range(4))
+        try:
+            leaks.wait_until((tmp_path / "training").exists, 60)
+            with pytest.raises(ValueError, match="Another fit is exporting"):
+                estimator.fit(spark.range(4))
+        finally:
+            (tmp_path / "refused").touch()
+        first.result()
+
+
+@pytest.mark.parametrize("owner", [lambda estimator: estimator, lambda _: Params._dummy()])
+def test_a_param_from_outside_reaches_args_and_options_reach_the_cluster(spark, tmp_path, owner):
+    def note(args, ctx):
+        feed = ctx.get_data_feed()
+        counts = [sum(map(len, each.batches(4, columns="id"))) for each in (feed, feed.validation)]
+        (tmp_path / "seen").write_text(f"{args.rate} {os.environ['GIVEN']} {counts}")
+
+    estimator = TFEstimator(note, {"rate": 0}).setInputMapping({"id": "x"})
+    estimator.setClusterOptions({"env": {"GIVEN": "yes"}}).setTrainOptions({"validation": spark.range(3)})
+    model = estimator.fit(spark.range(5), {Param(owner(estimator), "rate", ""): 0.5})
+    assert (tmp_path / "seen").read_text() == "0.5 yes [5, 3]" and model.report.epochs[0].rows == 5
