@@ -90,3 +90,12 @@ def test_a_bad_place_is_a_clear_error_on_entry(sc, tmp_path):
     for place, message in places.items():
         with pytest.raises(ValueError, match=f"checkpoint_dir.*{message}"):
             TFCluster.run(sc, main, None, 1, checkpoint_dir=place)
+
+
+def test_a_driver_in_a_kubernetes_pod_is_warned_of_its_own_disk(sc, tmp_path, caplog):
+    settings = sc._jsc.sc().conf().set("spark.kubernetes.submitInDriver", "true")
+    try:
+        TFCluster.run(sc, print, None, 1, checkpoint_dir=tmp_path).shutdown()
+    finally:
+        settings.remove("spark.kubernetes.submitInDriver")
+    assert "on the driver's own disk" in caplog.text

@@ -22,7 +22,7 @@ def wait_until(ready, seconds, what="a condition"):
     return value
 
 
-def _marked():
+def marked():
     for process in psutil.process_iter():
         try:
             if process.status() != psutil.STATUS_ZOMBIE and process.environ().get(MARK) == os.environ[MARK]:
@@ -35,7 +35,7 @@ def processes():
     """Keepers, supervisors, workers, TensorBoards, and whatever a worker has started."""
     return [
         f"{process.pid} {command}"
-        for process, environment, command in _marked()
+        for process, environment, command in marked()
         if "tfos_feed._" in command
         or "TF_NUM_INTRAOP_THREADS" in environment
         or "tensorboard.main" in command
@@ -57,7 +57,7 @@ def shared_memory():
     """What this process has of named memory, and what Spark's Python workers still have of a node's."""
     with open("/proc/self/maps") as maps:
         found = {line.split()[5] for line in maps if "/dev/shm/" in line and "(deleted)" not in line}
-    for process, _, command in _marked():
+    for process, _, command in marked():
         with contextlib.suppress(OSError), open(f"/proc/{process.pid}/maps") as maps:
             if "pyspark.daemon" in command and "memfd:tfos_feed" in maps.read():
                 found.add(f"a node's memory in {process.pid}")

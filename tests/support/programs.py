@@ -1,6 +1,7 @@
 """Pieces of `map_fun`s and drivers that many tests share."""
 
 import os
+import re
 import subprocess
 import sys
 import textwrap
@@ -95,6 +96,11 @@ def script(source, folder, name="driver.py"):
     path = Path(folder, name)
     path.write_text(textwrap.dedent(source))
     return path
+
+
+def blocks(page, language):
+    """The code blocks of a page of the docs."""
+    return re.findall(rf"^```{language}\n(.*?)^```", (ROOT / page).read_text(), re.DOTALL | re.MULTILINE)
 
 
 def child_environment(**more):

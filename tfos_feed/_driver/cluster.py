@@ -21,7 +21,7 @@ from tfos_feed._driver.coordinator.feeding import TrainCall
 from tfos_feed._driver.coordinator.monitor import Site
 from tfos_feed._driver.coordinator.state import Stage
 from tfos_feed._driver.spark import context as spark
-from tfos_feed._driver.spark import sources, streams
+from tfos_feed._driver.spark import sources, streams, yarn
 from tfos_feed._driver.spark.jobs import callers_properties
 from tfos_feed._driver.storage.checkpoints import Checkpoints
 from tfos_feed._driver.storage.filesystems import Storage
@@ -36,6 +36,7 @@ def start(sc: Any, map_fun: Callable[[Any, Any], Any], tf_args: Any, options: Cl
     storage, default_fs, sc = Storage(sc), spark.default_fs(sc), spark.context_of(sc)
     if not callable(map_fun):
         raise TypeError(f"map_fun must be a function of (args, ctx), not {map_fun!r}.")
+    yarn.notice(sc)
     launcher.node_ports(options.env)
     patience = spark.heartbeat_timeout()
     program, broadcasts = pickling.pack(sc, map_fun, tf_args)
@@ -60,12 +61,15 @@ def start(sc: Any, map_fun: Callable[[Any, Any], Any], tf_args: Any, options: Cl
 
 @atexit.register
 def _shut_down_what_is_open() -> None:
+    uncaught = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
     for cluster in list(_open):
         try:
             # A script that is ending with an exception does not wait for its workers.
-            cluster.__exit__(None, None if hasattr(sys, "ps1") else getattr(sys, "last_value", None), None)
+            cluster.__exit__(None, uncaught, None)
         except Exception as error:
             log.error("%s: %s", type(error).__name__, error)
+    if uncaught:
+        yarn.fail_the_attempt(uncaught)
 
 
 class TFCluster:
