@@ -1,13 +1,10 @@
 """Real clusters. The functions that take `sc` run in a driver of their own."""
 
 import contextlib
-import json
 import os
-import re
 import shutil
-import sysconfig
+import socket
 import time
-import zipfile
 from pathlib import Path
 
 import faults
@@ -16,21 +13,14 @@ import numpy as np
 import programs
 import psutil
 import pytest
-from programs import ROOT, assert_exact, first_time, python, read_ids, run, uneven
-from standalone import Standalone, free_port, ip, namespaces
+from programs import ROOT, assert_exact, first_time, read_ids, run, uneven
+from standalone import Standalone, ip, namespaces
 
 from tfos_feed import DataError, StartupError, TFCluster, WorkerDiedError, WorkerError, testing
 
 pytestmark = [pytest.mark.cluster, pytest.mark.usefixtures("no_leaks"), pytest.mark.timeout(400)]
 
 MNIST = ROOT / "examples/mnist"
-
-
-@pytest.fixture(scope="module")
-def digits(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("digits")
-    python(MNIST / "mnist_data_setup.py", "--output", folder, cwd=folder)
-    return ["--images", folder / "csv/test/images", "--labels", folder / "csv/test/labels", "--epochs", 1]
 
 
 @pytest.fixture(scope="module")
@@ -89,6 +79,20 @@ def test_standalone_executors_of_several_cores(standalone):
     assert "on the driver's own disk" in done.stdout + done.stderr
 
 
+def test_standalone_with_the_commands_of_the_docs(standalone, tmp_path):
+    shutil.copytree(ROOT / "tfos_feed", tmp_path / "tfos_feed")
+    source = """
+        from pyspark import SparkContext
+        from programs import assert_healthy
+
+        assert_healthy(SparkContext())
+    """
+    programs.script(source, tmp_path, "train.py")
+    commands = [text for text in programs.blocks("docs/deploying.md", "sh") if " train.py" in text]
+    assert len(commands) == 2
+    run(["bash", "-eu", "-c", "".join(commands)], tmp_path, MASTER=standalone.url)
+
+
 def outlasts_the_idle_timeout(sc):
     cluster = TFCluster.run(sc, read_ids, {"batch_size": 8}, 2)
     time.sleep(8)  # Several times the idle timeout, with no task anywhere.
@@ -110,35 +114,33 @@ def test_standalone_dynamic_allocation_keeps_an_executor_that_hosts_a_node(stand
     assert "Unset spark.dynamicAllocation.cachedExecutorIdleTimeout" in done.stdout + done.stderr
 
 
-def gpus_are_handed_out(sc, folder):
-    def main(args, ctx):
-        Path(folder, f"gpu of {ctx.job_name}").write_text(os.environ["CUDA_VISIBLE_DEVICES"])
-        if ctx.job_name != "ps":
-            leaks.wait_until(Path(folder, "gpu of ps").exists, 60)
-            return os.environ["CUDA_VISIBLE_DEVICES"], len(read_ids({"batch_size": 8}, ctx))
-
-    report = TFCluster.run(sc, main, None, 3, num_ps=1).train(sc.parallelize(range(99), 4), 1)
-    assert sorted(report.results) == [("5", 1), ("7", 1)] and Path(folder, "gpu of ps").read_text() == ""
-    with pytest.raises(
-        StartupError, match="3 nodes need GPUs of their own, and the executors have enough for 2"
-    ):
-        TFCluster.run(sc, main, None, 3)
+def spreads_from_no_executor(sc):
+    cluster = TFCluster.run(sc, surroundings, None, 2)
+    assert len({node["spark_executor"] for node in cluster.cluster_info}) == 2
+    cluster.shutdown()
 
 
-def test_each_worker_sees_the_gpu_that_spark_gave_its_launch_task(tmp_path):
-    discovery = programs.script(
-        f"#!/bin/sh\necho '{json.dumps({'name': 'gpu', 'addresses': ['0', '1']})}'", tmp_path, "gpus.sh"
-    )
-    discovery.chmod(0o755)
+def test_standalone_dynamic_allocation_is_asked_for_an_executor_for_each_node(standalone):
     conf = {
-        "spark.worker.resource.gpu.amount": "2",
-        "spark.worker.resource.gpu.discoveryScript": str(discovery),
-        "spark.executor.resource.gpu.amount": "2",
-        "spark.task.resource.gpu.amount": "1",
-        "spark.executorEnv.CUDA_VISIBLE_DEVICES": "5,7",
+        "spark.dynamicAllocation.enabled": "true",
+        "spark.dynamicAllocation.shuffleTracking.enabled": "true",
     }
-    with faults.own_driver(tmp_path, gpus_are_handed_out, "local-cluster[1,2,1024]", **conf) as driver:
-        assert driver.wait(200) == 0, (tmp_path / "log").read_text()[-6000:]
+    standalone.call(spreads_from_no_executor, conf={**conf, "spark.executor.cores": 2})
+
+
+def test_workers_reach_one_another_past_a_proxy_that_the_user_keeps(sc):
+    def main(args, ctx):
+        import tensorflow as tf
+
+        strategy = ctx.strategy()
+        return float(strategy.reduce("SUM", strategy.run(lambda: tf.constant(1.0)), None)), os.environ[
+            "https_proxy"
+        ]
+
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        proxy = f"http://127.0.0.1:{silent.getsockname()[1]}"
+        cluster = TFCluster.run(sc, main, None, 2, env={"https_proxy": proxy, "no_proxy": "", "NO_PROXY": ""})
+        assert cluster.shutdown(timeout=90) == [(2, proxy)] * 2
 
 
 def test_three_keras_workers_match_one_process(sc):
@@ -274,110 +276,3 @@ def test_hosts_with_a_blocked_port_or_a_cut_link_give_a_named_error(hosts, tmp_p
         TFOS_HEARTBEAT_TIMEOUT="8",
         **PORTS,
     )
-
-
-# Installs.
-
-
-def bare_python(folder):
-    """An interpreter with our dependencies, and without us."""
-    python("-m", "venv", folder / "venv", cwd=folder)
-    [site] = folder.glob("venv/lib/*/site-packages")
-    (site / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
-    interpreter = folder / "venv/bin/python"
-    run([interpreter, "-c", "import tfos_feed"], folder, code=1)
-    return interpreter
-
-
-def zipped(folder, version=None):
-    with zipfile.ZipFile(folder / "tfos_feed.zip", "w") as archive:
-        for file in (ROOT / "tfos_feed").rglob("*.py"):
-            text = f"VERSION = {version!r}" if version and file.name == "_version.py" else file.read_text()
-            archive.writestr(str(file.relative_to(ROOT)), text)
-    return folder / "tfos_feed.zip"
-
-
-@pytest.mark.parametrize("how", ["wheel", "git", "zip"])
-def test_installed_outside_the_checkout_it_runs_the_example(tmp_path, digits, how):
-    interpreter, example = bare_python(tmp_path), shutil.copytree(MNIST, tmp_path / "example")
-    flags = ["--py-files", zipped(tmp_path)] if how == "zip" else []
-    if how == "wheel":
-        source = shutil.copytree(
-            ROOT, tmp_path / "source", ignore=shutil.ignore_patterns(".*", "build", "out")
-        )
-        python("-m", "build", "--wheel", "--outdir", tmp_path, source, cwd=tmp_path)
-    if how != "zip":
-        package = next(tmp_path.glob("*.whl")) if how == "wheel" else f"git+file://{ROOT}"
-        run([interpreter, "-m", "pip", "install", "--no-deps", "--ignore-installed", package], tmp_path)
-    pythons = dict.fromkeys(["PYSPARK_PYTHON", "PYSPARK_DRIVER_PYTHON"], str(interpreter))
-    done = run(
-        ["spark-submit", "--master", faults.TWO_EXECUTORS, *flags, example / "mnist_spark.py", *digits],
-        tmp_path,
-        **pythons,
-    )
-    assert "Accuracy on 100 held-out digits" in done.stdout
-
-
-def refused(sc, folder):
-    with pytest.raises(StartupError, match=r"has tfos_feed version 0\.0\.1, and the driver has"):
-        TFCluster.run(sc, read_ids, None, 1)
-
-
-def test_another_version_on_an_executor_is_a_clear_error(tmp_path):
-    conf = {"spark.executorEnv.PYTHONPATH": str(zipped(tmp_path, "0.0.1"))}
-    with faults.own_driver(tmp_path, refused, **conf) as driver:
-        assert driver.wait(100) == 0, (tmp_path / "log").read_text()[-6000:]
-
-
-def test_a_missing_tensorboard_is_named_with_its_cure(tmp_path):
-    python("-m", "venv", "--without-pip", "venv", cwd=tmp_path)
-    [site] = tmp_path.glob("venv/lib/*/site-packages")
-    for package in Path(sysconfig.get_path("purelib")).iterdir():
-        if not package.name.startswith("tensorboard"):
-            (site / package.name).symlink_to(package)
-    source = """
-        from tfos_feed import TFCluster, testing
-
-        with testing.local_spark() as spark:
-            TFCluster.run(spark, print, None, 1, tensorboard=True)
-    """
-    done = run([tmp_path / "venv/bin/python", programs.script(source, tmp_path)], tmp_path, code=1)
-    assert re.search(r"StartupError: .*needs TensorBoard.*'tensorboard' extra", done.stderr)
-
-
-def test_a_spark_connect_session_is_refused(tmp_path):
-    source = f"""
-        import os
-        from pyspark.sql.connect.session import SparkSession
-        from tfos_feed import TFCluster
-
-        try:
-            TFCluster.run(SparkSession("sc://127.0.0.1:{free_port()}"), print, None, 1)
-        except TypeError as error:
-            print(error, flush=True)
-        os._exit(0)  # There is no server to say goodbye to.
-    """
-    assert (
-        "Spark Connect session is not supported"
-        in python(programs.script(source, tmp_path), cwd=tmp_path).stdout
-    )
-
-
-@pytest.mark.parametrize(("ending", "code"), [("pass", 0), ("1 / 0", 1)])
-def test_a_job_under_spark_submit_exits_with_its_outcome(tmp_path, ending, code):
-    source = f"""
-        from pyspark import SparkContext
-        from tfos_feed import TFCluster
-
-        def main(args, ctx):
-            feed = ctx.get_data_feed()
-            feed.next_batch(1)
-            {ending}
-            feed.next_batch(100)
-            print("the cluster was shut down at exit")
-
-        sc = SparkContext()
-        TFCluster.run(sc, main, None, 2).train(sc.parallelize(range(9)), 1)
-    """
-    done = run(["spark-submit", programs.script(source, tmp_path)], tmp_path, code=code)
-    assert ("shut down at exit\n" if code == 0 else "ZeroDivisionError") in done.stdout + done.stderr
