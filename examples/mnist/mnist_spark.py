@@ -13,7 +13,6 @@ if os.environ.get("SPARK_HOME"):
 
     findspark.init()
 os.environ.setdefault("PYSPARK_PYTHON", sys.executable)
-os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 
 import mnist_data
 from pyspark.sql import SparkSession

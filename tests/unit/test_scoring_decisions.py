@@ -55,9 +55,9 @@ def test_hidden_files_are_no_input_and_no_reason_to_refuse():
 
 
 def test_only_known_lines_are_noise():
-    assert tensorflow_log.is_noise(
-        "I0000 00:00:1.0 7 port.cc:153] oneDNN custom operations are on. You may see"
-    )
-    assert not tensorflow_log.is_noise(
-        "E0000 00:00:1.0 7 cuda_driver.cc:1] failed to allocate 4GiB: CUDA_ERROR"
-    )
+    assert tensorflow_log.is_noise("I0000 00:00:1.0 7 port.cc:153] oneDNN custom operations are on.", False)
+    assert not tensorflow_log.is_noise("E0000 00:00:1.0 7 cuda_driver.cc:1] failed to allocate 4GiB", True)
+    assert [tensorflow_log.is_noise("xla/cuda_status.cc:50\n", after) for after in (True, False)] == [
+        True,
+        False,
+    ]

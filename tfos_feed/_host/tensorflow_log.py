@@ -21,6 +21,7 @@ _ALWAYS = re.compile(
 _WITHOUT_A_GPU = re.compile(
     r"Could not find cuda drivers on your machine|failed call to cuInit|TF-TRT Warning: Could not find TensorRT"
 )
+_GOES_ON = re.compile(r"|=== Source Location Trace: ===|\S+\.(cc|h):\d+")  # Further lines of one message.
 
 
 @cache
@@ -28,7 +29,9 @@ def _has_gpu() -> bool:
     return bool(gpus.sight().uuids) or os.path.exists("/dev/nvidiactl")
 
 
-def is_noise(line: str) -> bool:
+def is_noise(line: str, after_noise: bool) -> bool:
+    if after_noise and _GOES_ON.fullmatch(line.strip()):
+        return True
     return bool(_ALWAYS.search(line) or (_WITHOUT_A_GPU.search(line) and not _has_gpu()))
 
 
@@ -42,8 +45,9 @@ def without_noise() -> Iterator[None]:
         finally:
             os.dup2(stderr.fileno(), 2)
             held.seek(0)
+            hidden = False
             for line in held:
-                if is_noise(line):
+                if hidden := is_noise(line, hidden):
                     log.debug("%s", line.rstrip())
                 else:
                     stderr.write(line)

@@ -26,6 +26,7 @@ class Output:
         self._allowance, self._refilled = float(_BURST), time.monotonic()
         self._skipped, self._confessed = 0, time.monotonic()
         self._pumps: list[threading.Thread] = []
+        self._after_noise = False
 
     def follow(self, stdout: IO[bytes], stderr: IO[bytes]) -> None:
         for pipe in (stdout, stderr):
@@ -65,7 +66,9 @@ class Output:
         line = _CONTROL.sub("", raw.rstrip(b"\r").rpartition(b"\r")[2].decode(errors="replace")).rstrip()
         if not line:
             return
-        is_noise = is_stderr and tensorflow_log.is_noise(line)
+        is_noise = is_stderr and tensorflow_log.is_noise(line, self._after_noise)
+        if is_stderr:
+            self._after_noise = is_noise
         with self._lock:
             now = time.monotonic()
             self._allowance = min(self._allowance + (now - self._refilled) * _LINES_PER_SECOND, _BURST)
