@@ -1,5 +1,6 @@
 """How time and memory grow with rows, workers, partitions and columns; start-up; large files."""
 
+import itertools
 import os
 import statistics
 import sys
@@ -12,9 +13,9 @@ from typing import Any
 import common
 import numpy as np
 import psutil
-from shapes import SHAPES
+from shapes import SHAPES, binary, frame_of
 
-from tfos_feed import TFCluster
+from tfos_feed import TFCluster, dfutil
 
 Row = tuple[str, str]
 
@@ -175,10 +176,28 @@ def files(spark: Any) -> Iterator[Row]:
         assert cluster.shutdown() == [2 << 30]
 
 
+def tfrecords(spark: Any) -> Iterator[Row]:
+    """`viewfs://` stands for any file system that tasks reach only through the driver."""
+    rows, size, names = 20_000, 10_000, itertools.count()
+    frame = frame_of(binary(size))(spark, rows).cache()
+    with tempfile.TemporaryDirectory() as folder:
+        spark.conf.set("fs.viewfs.mounttable.records.link./data", f"file://{folder}")
+        places = {
+            "a shared `file:` folder": folder,
+            "`viewfs://`, through the driver": "viewfs://records/data",
+        }
+        saves = (
+            lambda p=place: dfutil.saveAsTFRecords(frame, f"{p}/{next(names)}") for place in places.values()
+        )
+        for name, seconds in zip(places, common.seconds_each(*saves), strict=True):
+            yield f"`saveAsTFRecords` of 10 KB rows to {name}", f"{rows * size / seconds / 1e6:.0f} MB/s"
+    frame.unpersist()
+
+
 if __name__ == "__main__":
     chosen = [
         each
-        for each in (start_up, rows, workers, partitions, columns, images, tf_data, files)
+        for each in (start_up, rows, workers, partitions, columns, images, tf_data, files, tfrecords)
         if each.__name__ in sys.argv or len(sys.argv) == 1
     ]
     with common.session() as session:

@@ -12,7 +12,7 @@ from tfos_feed import compat
 from tfos_feed.pipeline import TFModel
 
 
-def measure(spark: Any, folder: str, width: int, rows: int) -> list[str]:
+def measure(spark: Any, folder: str, width: int, rows: int, kept: int) -> list[str]:
     import keras
 
     layers = [keras.Input((width,), name="x"), keras.layers.Dense(64, "relu"), keras.layers.Dense(10)]
@@ -24,15 +24,19 @@ def measure(spark: Any, folder: str, width: int, rows: int) -> list[str]:
         model = tf.saved_model.load(folder)
         return lambda x: model.signatures["serving_default"](x=tf.constant(x))["output_0"].numpy()
 
-    frame = frame_of(f"transform(sequence(1, {width}), k -> float(k + id % 7)) AS x")(spark, rows).cache()
+    others = [f"double(id + {number}) AS c{number}" for number in range(kept)]
+    frame = frame_of(f"transform(sequence(1, {width}), k -> float(k + id % 7)) AS x", *others)(
+        spark, rows
+    ).cache()
     udf = predict_batch_udf(
         load, return_type=ArrayType(FloatType()), batch_size=common.BATCH, input_tensor_shapes=[[width]]
     )
     stage = TFModel({}).setExportDir(folder).setInputMapping({"x": "x"}).setOutputMapping({"output_0": "y"})
-    plans = frame.select(udf("x").alias("y")), stage.setBatchSize(common.BATCH).transform(frame)
+    stage.setBatchSize(common.BATCH).setKeepInputCols(bool(kept))
+    plans = frame.select(*["*"] * bool(kept), udf("x").alias("y")), stage.transform(frame)
     theirs, ours = common.seconds_each(*(plan.write.format("noop").mode("overwrite").save for plan in plans))
     return [
-        f"`array<float>[{width}]`",
+        f"`array<float>[{width}]`" + f", and {kept} more columns that are kept" * bool(kept),
         f"{rows / theirs:,.0f}",
         f"{rows / ours:,.0f}",
         f"{theirs / ours:.2f}x",
@@ -42,7 +46,7 @@ def measure(spark: Any, folder: str, width: int, rows: int) -> list[str]:
 if __name__ == "__main__":
     with common.session() as session, tempfile.TemporaryDirectory() as scratch:
         table = [
-            measure(session, f"{scratch}/{width}", width, rows)
-            for width, rows in [(16, 500_000), (784, 100_000)]
+            measure(session, f"{scratch}/{rows}", width, rows, kept)
+            for width, rows, kept in [(16, 500_000, 0), (784, 100_000, 0), (16, 200_000, 200)]
         ]
     common.print_table(["Input", "`predict_batch_udf`, rows/s", "`TFModel`, rows/s", "Ratio"], table)
