@@ -7,6 +7,8 @@ from resuming import fit
 
 from tfos_feed import TFCluster, WorkerDiedError, testing
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize(
     ("args", "workers"),

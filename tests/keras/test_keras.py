@@ -6,6 +6,8 @@ from programs import counting, linear_model, regression_rows
 
 from tfos_feed import DataError, TFCluster, WorkerError, compat, testing
 
+pytestmark = pytest.mark.slow
+
 
 def recording_model(ctx, rows, **compile_arguments):
     """A model whose weight `seen` counts, for each id, how often all workers together have trained on it."""

@@ -12,6 +12,8 @@ from keras_options import BATCH, CASES, Case, assert_same, in_one_process, on_wo
 from tfos_feed import ClusterError, TFCluster
 from tfos_feed._driver.coordinator import watchdog
 
+pytestmark = pytest.mark.slow
+
 # Those that take another way through a step when a worker has several replicas.
 WITH_REPLICAS = ["global_clipnorm", "a mask", "repeated ids under Adam", "synchronised BatchNormalization"]
 

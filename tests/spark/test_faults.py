@@ -17,6 +17,7 @@ from tfos_feed._driver.coordinator import watchdog
 
 
 @pytest.mark.parametrize("name", faults.TABLE)
+@pytest.mark.slow
 def test_the_cause_comes_first_no_wait_is_endless_and_nothing_is_left(name, sc, tmp_path, no_leaks):
     faults.TABLE[name](sc, str(tmp_path))
     no_leaks.assert_nothing_left()
@@ -64,7 +65,7 @@ def test_a_terminal_gets_a_bar(monkeypatch):
     monkeypatch.setattr(sys, "stderr", terminal := Terminal())
     progress = console.Progress()
     progress.update("epoch 2", 500, 1000, 1.0, waiting=False)
-    console.show_output("worker:0", [(True, "a line")])  # Draws the bar again below it.
+    console.show_output("worker:0", [("stderr", "a line")])  # Draws the bar again below it.
     progress.close()
     assert all(text in terminal.getvalue() for text in ("epoch 2:  50%", "rows/s", "[worker:0] a line"))
 

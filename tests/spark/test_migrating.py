@@ -30,6 +30,7 @@ from tfos_feed import (
 )
 
 
+@pytest.mark.slow
 def test_a_keras_2_program_with_a_generator_and_the_stock_strategy(sc, tmp_path, monkeypatch):
     pytest.importorskip("tf_keras")
 
@@ -153,6 +154,7 @@ def test_the_error_of_a_node_that_does_not_train_surfaces(sc):
         cluster._wait(lambda now: False)
 
 
+@pytest.mark.slow
 def test_parameter_server_training(sc):
     def main_fun(args, ctx):
         import tensorflow as tf
@@ -185,6 +187,7 @@ def test_parameter_server_training(sc):
     assert weight == pytest.approx(3, abs=1e-3) and "/job:ps" in device and served is None
 
 
+@pytest.mark.slow
 def test_tensorboard_answers_and_has_the_feeds_scalars(sc, tmp_path):
     accumulator = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
     port = free_port()

@@ -44,6 +44,7 @@ def train_keras(args, ctx):
     compat.export_saved_model(model, args.export_dir, ctx.is_chief)
 
 
+@pytest.mark.slow
 def test_a_fitted_pipeline_is_saved_whole_on_any_file_system(spark, viewfs):
     import shutil
 
@@ -72,6 +73,7 @@ def test_a_fitted_pipeline_is_saved_whole_on_any_file_system(spark, viewfs):
     np.testing.assert_allclose([row.prediction for row in scored.collect()], expected, atol=1e-6)
 
 
+@pytest.mark.slow
 def test_cross_validation_scores_each_fit_with_its_own_model(spark, tmp_path):
     frame = spark.range(20).selectExpr("cast(id as double) as f", "5.0d as label")
     estimator = TFEstimator(fit_a_mean, {"offset": 0}).setInputMapping({"f": "x", "label": "y"})
@@ -116,6 +118,7 @@ def save_mixed_model(path, scale):
     tf.saved_model.save(model, str(path), signatures={"mixed": model.serve})
 
 
+@pytest.mark.slow
 def test_transform_with_several_tensors_and_a_model_that_changes(spark, tmp_path):
     rows = [(Vectors.dense(1, 2, 3, 4), "Åsa", 1), (Vectors.sparse(4, [3], [7]), "B", 2)]
     frame = spark.createDataFrame(spark.sparkContext.parallelize(rows, 4), ["a.vector", "who", "id"])

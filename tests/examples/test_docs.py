@@ -1,0 +1,38 @@
+"""The programs of the README and the tutorial, as they stand there."""
+
+import re
+
+import installs
+import pytest
+from programs import blocks, python, run, script
+
+pytestmark = [pytest.mark.example, pytest.mark.usefixtures("no_leaks")]
+
+
+def test_the_readme_classifies_and_prints_nothing_of_tensorflows(tmp_path):
+    done = python(script(blocks("README.md", "python")[0], tmp_path), cwd=tmp_path, TF_CPP_MIN_LOG_LEVEL="0")
+    assert float(re.search(r"AUC: ([\d.]+)", done.stdout)[1]) > 0.99
+    assert not re.search(
+        r"cuda|cuInit|oneDNN|absl::|cpu_feature_guard", done.stdout + done.stderr, re.IGNORECASE
+    )
+
+
+def test_the_readme_trains_on_a_cluster(tmp_path):
+    done = python(script(blocks("README.md", "python")[1], tmp_path), cwd=tmp_path)
+    assert float(re.search(r"Loss: (\S+)", done.stdout)[1]) < 0.01
+    assert (tmp_path / "my_model/model.keras").exists()
+
+
+@pytest.mark.timeout(400)
+def test_the_tutorial_runs_from_a_wheel_and_prints_what_it_shows(tmp_path):
+    interpreter = installs.bare_python(tmp_path)
+    installs.install(interpreter, installs.wheel(tmp_path), tmp_path)
+    program = script("\n".join(blocks("docs/tutorial.md", "python")), tmp_path)
+    printed = run([interpreter, program], tmp_path, timeout=350, PYSPARK_PYTHON=str(interpreter)).stdout
+    print(printed)
+
+    def words(text):
+        return {re.sub(r" *[\d.]+", "#", line) for line in text.splitlines() if line}
+
+    assert words(printed) == words("".join(blocks("docs/tutorial.md", "text")))
+    assert float(re.search(r"test rows: ([\d.]+)", printed)[1]) >= 0.97
