@@ -40,6 +40,8 @@ def test_output_reaches_the_driver_by_node_and_at_a_bounded_rate(sc, capfd):
 
 
 def test_a_long_wait_says_who_waits_for_whom(sc, monkeypatch, caplog, capfd):
+    import ipykernel  # noqa: F401  (As pyspark does where it is installed. That makes no notebook.)
+
     monkeypatch.setattr(watchdog, "NOTICE_SECONDS", 1)
     monkeypatch.setattr(console, "_PLAIN_EVERY", 0.5)
 

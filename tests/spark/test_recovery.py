@@ -61,6 +61,7 @@ def lose_an_executor(sc, folder):
     assert_recovered(report, np.load(f"{folder}/undisturbed.npz").values())
 
 
+@pytest.mark.slow
 def test_a_killed_worker_and_a_lost_executor_end_with_the_weights_of_an_undisturbed_run(
     sc, viewfs, tmp_path, caplog
 ):
@@ -106,6 +107,7 @@ def go_on_without_an_executor(sc, folder):
     )
 
 
+@pytest.mark.slow
 def test_a_restart_goes_on_with_fewer_workers_when_an_executor_does_not_come_back(no_leaks, tmp_path):
     with faults.own_driver(tmp_path, go_on_without_an_executor, faults.TWO_EXECUTORS) as driver:
         assert driver.wait(180) == 0, (tmp_path / "log").read_text()[-6000:]
@@ -138,6 +140,7 @@ def count_up(args, ctx):
     return model.rows.numpy().tolist()
 
 
+@pytest.mark.slow
 def test_submitting_again_resumes_but_never_silently_from_another_run(sc, tmp_path, caplog):
     folder = tmp_path / "checkpoints"
 

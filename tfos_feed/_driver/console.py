@@ -35,7 +35,8 @@ class Progress:
         self._bar: Any = None
         self._label = ""
         self._shown = time.monotonic()
-        self._interactive = "ipykernel" in sys.modules or bool(sys.stderr and sys.stderr.isatty())
+        shell = "IPython" in sys.modules and sys.modules["IPython"].get_ipython()
+        self._interactive = hasattr(shell, "kernel") or bool(sys.stderr and sys.stderr.isatty())
 
     def update(self, label: str, rows: int, total: int | None, seconds: float, waiting: bool) -> None:
         """While the first batch is `waiting`, there is no other sign of life."""
