@@ -179,7 +179,7 @@ class _KerasEstimator(Estimator[Any], _params.TrainingParams, _Saved):
             with TFCluster.run(dataset.sparkSession, _worker.train, job, nodes, **cluster_options) as cluster:
                 report = cluster.train(dataset, self.getEpochs(), **train_options)
                 fitted = cluster.shutdown()[0]
-        except ClusterError as error:
+        except (ClusterError, ValueError) as error:
             error.args = (_advice.reworded(str(error), "ml"),)
             raise
         model = self._fits()

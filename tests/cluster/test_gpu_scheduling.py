@@ -42,6 +42,8 @@ def only_the_executors_gpus_are_handed_out(sc, folder):
     by_executor = context.gpus_by_executor(sc)
     [(seen, grows)] = set(sc.range(4, numSlices=4).map(scores).collect())
     assert len(seen.split(",")) == 2 and grows == "true"
+    by_executor = {}  # As if the executor had come later.
+    assert set(sc.range(4, numSlices=4).map(scores).collect()) == {("", "true")}
     results = TFCluster.run(sc, lambda *_: os.environ["CUDA_VISIBLE_DEVICES"], None, 2).shutdown()
     assert sorted(results) == sorted(seen.split(","))
 

@@ -158,6 +158,70 @@ def test_a_classifier_over_named_inputs_with_logits_and_thresholds(spark):
 
 
 @pytest.mark.slow
+def test_a_struct_of_large_numbers_into_a_sigmoid_whose_loss_claims_logits(spark):
+    def build():
+        import keras
+
+        def scaled(x):
+            return keras.ops.divide(x, 1e7)
+
+        inputs = {name: keras.Input((1,), name=name) for name in "ab"}
+        gap = keras.layers.Lambda(scaled)(keras.layers.Subtract()(list(inputs.values())))
+        model = keras.Model(inputs, keras.layers.Dense(1, "sigmoid", kernel_initializer="ones")(gap))
+        model.compile(keras.optimizers.SGD(0.0), keras.losses.BinaryCrossentropy(from_logits=True))
+        return model
+
+    frame = spark.range(2).selectExpr(
+        "named_struct('a', 38000001 + id * 20000000, 'b', 48000001) AS s", "id AS label"
+    )
+    rows = KerasClassifier(build, featuresCol="s").fit(frame).transform(frame).collect()
+    assert [row.probability[1] for row in rows] == pytest.approx(
+        [1 / (1 + np.e), 1 / (1 + 1 / np.e)], abs=1e-5
+    )
+    assert [row.prediction for row in rows] == [0, 1]
+
+
+@pytest.mark.slow
+def test_a_subclassed_model_with_a_loss_of_its_own_on_mixed_columns(spark, tmp_path):
+    def build():
+        import keras
+
+        class Squares(keras.losses.Loss):
+            def call(self, y, out):
+                return keras.ops.mean(keras.ops.square(y - out), -1)
+
+        class Line(keras.Model):
+            def __init__(self, **options):
+                super().__init__(**options)
+                self.dense = keras.layers.Dense(1)
+
+            def call(self, x):
+                return self.dense(x)
+
+        model = Line()
+        model.compile(keras.optimizers.SGD(0.2), Squares())
+        return model
+
+    frame = spark.range(2000).selectExpr("id % 2 AS a", "randn(1) AS b").selectExpr("*", "a + 2 * b AS label")
+    estimator = KerasRegressor(
+        build, featuresCol=["a", "b"], batchSize=8, clusterOptions={"checkpoint_dir": tmp_path}
+    )
+    assert RegressionEvaluator().evaluate(estimator.fit(frame).transform(frame)) < 0.01
+    with pytest.raises(ValueError, match=r"finished\. Put 'resume': False into clusterOptions"):
+        estimator.fit(frame)
+
+
+def test_a_lambda_that_keras_would_not_save_whole_is_refused():
+    import keras
+
+    from tfos_feed._worker.keras.local_model import check_it_can_be_saved
+
+    check_it_can_be_saved(keras.Sequential([keras.layers.Lambda(lambda x: 2 * x)]))
+    with pytest.raises(TypeError, match=r"uses \['keras'\].*def"):
+        check_it_can_be_saved(keras.Sequential([keras.layers.Lambda(lambda x: keras.ops.log(x))]))
+
+
+@pytest.mark.slow
 def test_more_classes_than_the_model_has_are_named(spark):
     with pytest.raises(DataError, match=r"labels go up to 4.*StringIndexer"):
         KerasClassifier(line, featuresCol=["id"], labelCol="id").fit(spark.range(5))

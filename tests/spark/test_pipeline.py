@@ -13,7 +13,7 @@ from pyspark.ml.linalg import Vectors
 from pyspark.ml.param import Param, Params
 from pyspark.ml.tuning import CrossValidator, CrossValidatorModel, ParamGridBuilder
 
-from tfos_feed import compat
+from tfos_feed import compat, testing
 from tfos_feed.pipeline import Namespace, TFEstimator, TFModel, TFParams
 
 
@@ -149,6 +149,7 @@ def test_transform_with_several_tensors_and_a_model_that_changes(spark, tmp_path
             model.transform(frame, change)
 
 
+@pytest.mark.slow
 def test_transform_with_a_keras_file(spark, tmp_path):
     model, x = linear_model(), np.stack([x for x, _ in regression_rows(9)])
     model.save(tmp_path / "model.keras")
@@ -212,3 +213,13 @@ def test_a_param_from_outside_reaches_args_and_options_reach_the_cluster(spark, 
     estimator.setClusterOptions({"env": {"GIVEN": "yes"}}).setTrainOptions({"validation": spark.range(3)})
     model = estimator.fit(spark.range(5), {Param(owner(estimator), "rate", ""): 0.5})
     assert (tmp_path / "seen").read_text() == "0.5 yes [5, 3]" and model.report.epochs[0].rows == 5
+
+
+def test_next_batch_stacks_several_columns_for_one_tensor_as_transform_does(no_leaks):
+    def main(mapping, ctx):
+        return ctx.get_data_feed(input_mapping=mapping).next_batch(1)
+
+    assert testing.run_in_process(main, {"c": "x", "b": "y", "a": "x"}, [(1, 2, 3)]) == {
+        "x": [[3, 1]],
+        "y": [2],
+    }

@@ -138,3 +138,20 @@ def test_a_subclassed_keras_model_takes_the_keys_that_it_was_called_with(spark, 
     model.save(tmp_path / "model.keras")
     stage = TFModel({}).setExportDir(tmp_path).setInputMapping({"a": "left", "b": "right"})
     assert stage.transform(spark.sql("SELECT 5d AS a, 2d AS b")).first().asDict() == {"gap": [3]}
+
+
+def test_a_keras_file_needs_no_loss_and_finds_a_class_that_was_registered_later(spark, tmp_path, monkeypatch):
+    import keras
+
+    class Thrice(keras.layers.Layer):
+        def call(self, x):
+            return 3 * x
+
+    (tmp_path / "only_here.py").write_text("def loss(y, out):\n    return y - out\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    model = keras.Sequential([keras.Input((1,), name="x"), Thrice()])
+    model.compile("sgd", keras.saving.register_keras_serializable("scoring")(__import__("only_here").loss))
+    model.save(tmp_path / "model.keras")
+    keras.saving.register_keras_serializable("scoring")(Thrice)
+    stage = TFModel({}).setExportDir(tmp_path / "model.keras").setInputMapping({"v": "x"})
+    assert results(stage, column(spark, [2], "int")) == [[6]]

@@ -6,7 +6,11 @@ from typing import Literal
 Caller = Literal["TFModel", "ml"]
 
 _OPTION = re.compile(r"\b(fill_null|pad|truncate|dtypes)=(\{[^{}]*\})?")
-_ONLY_THE_FEEDS = ", leave it out with columns=, or use next_batch"
+_PHRASES = {
+    ", leave it out with columns=, or use next_batch": "",
+    # In a grid, resuming would give every fit the first one's weights.
+    "Give resume=True to go on from them, or resume=False": "Put 'resume': False into clusterOptions",
+}
 
 
 def reworded(text: str, caller: Caller) -> str:
@@ -18,4 +22,6 @@ def reworded(text: str, caller: Caller) -> str:
             return f"feedOptions={{{name!r}: {value or '...'}}}"
         return f"set{name.title().replace('_', '')}({value or '...'})"
 
-    return _OPTION.sub(instead, text).replace(_ONLY_THE_FEEDS, "")
+    for phrase, other in _PHRASES.items():
+        text = text.replace(phrase, other)
+    return _OPTION.sub(instead, text)

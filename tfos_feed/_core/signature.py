@@ -20,6 +20,7 @@ class Spec:
     shape: Shape | None  # With the batch's axis; None if even the rank is not known.
     ragged_rank: int = 0
     sparse: bool = False
+    rounds: bool = False  # Large whole numbers may lose digits in a float, as they do in Keras's own cast.
     # The names and dtypes of its components, where it is taken as those.
     parts: tuple[tuple[str, str], ...] = ()
 

@@ -9,6 +9,7 @@ from dataclasses import replace
 from functools import cache
 
 from tfos_feed._core import gpus
+from tfos_feed._core.log import log
 from tfos_feed._core.messages import Sight
 from tfos_feed._host import executor
 
@@ -50,13 +51,18 @@ def keep_to_the_task(most: int) -> None:
     _set(_VISIBLE, ",".join(gpus.of_executor(sight())[:most]))
 
 
-def share_for_scoring(by_executor: Mapping[str, tuple[str, ...]]) -> None:
+def share_for_scoring(by_executor: Mapping[str, tuple[str, ...]] | None) -> None:
     """Keeps to the task's GPUs, or else the executor's, and leaves their memory to other tasks until it is needed."""
     if _GROWTH not in os.environ:
         _set(_GROWTH, "true")
     seen = sight()
-    if seen.addresses is None:
-        seen = replace(seen, addresses=by_executor.get(executor.current().id))
+    if seen.addresses is None and by_executor is not None:
+        seen = replace(seen, addresses=by_executor.get(executor.current().id, ()))
+        if not seen.addresses:
+            log.warning(
+                "This executor came after transform was called, so its GPUs are not known, and it scores without "
+                "them. Set spark.task.resource.gpu.amount."
+            )
     if seen.addresses is not None:
-        others = [replace(seen, addresses=each) for each in by_executor.values()]
+        others = [replace(seen, addresses=each) for each in (by_executor or {}).values()]
         _set(_VISIBLE, ",".join(gpus.of_executor(seen, others)))

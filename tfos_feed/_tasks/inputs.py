@@ -63,9 +63,14 @@ class Input:
         if self.spec.dtype == "string":
             cast = items.astype(object, copy=False) if arrays.is_text(items) or not items.size else None
         else:
-            cast = casts.exactly(items, np.dtype(self.spec.dtype), rounding=True)
+            rounds = self.spec.rounds and items.dtype.kind in "iumM" and "float" in self.spec.dtype
+            numbers = items.astype(np.int64).astype(np.float64) if rounds else items
+            cast = casts.exactly(numbers, np.dtype(self.spec.dtype), rounding=True)
         if cast is None:
-            raise self._misfit("its values would change")
+            may_round = items.dtype.kind in "iu" and "float" in self.spec.dtype
+            raise self._misfit(
+                "its values would change" + ". To round them, cast it to double in Spark" * may_round
+            )
         return cast
 
     def _shaped(self, column: Column, shape: signature.Shape | None) -> np.ndarray:

@@ -4,7 +4,7 @@ import pickle
 import re
 import tempfile
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +24,7 @@ class ModelRef:
     tags: str | None = None
     loading: bytes | None = None  # Further arguments for Keras's `load_model`, pickled.
     dtypes: tuple[tuple[str, str], ...] = ()  # What the columns are, for a model that declares no inputs.
-    gpus: Mapping[str, tuple[str, ...]] = field(default_factory=dict, compare=False)
+    gpus: Mapping[str, tuple[str, ...]] | None = field(default=None, compare=False)  # By executor.
 
 
 @dataclass(frozen=True)
@@ -119,7 +119,7 @@ def _from_keras(file: Path, reference: ModelRef) -> Loaded:
         *specs.values()
     )
     signature = Signature(
-        _specs(specs),
+        {name: replace(spec, rounds=True) for name, spec in _specs(specs).items()},
         _specs(function.structured_outputs),
         {each.name: name for name, each in leaves.items()},
         aliases,
@@ -132,8 +132,9 @@ def _why_not(keras_says: str) -> str:
     """Keras's own advice is about arguments that only we can give."""
     if unknown := re.search(r"(?:Could not locate|Unknown) (class|function|layer):? '([^']+)'", keras_says):
         return (
-            f"has the {unknown[1]} {unknown[2]!r}, which the driver does not know. Define or import it there, with "
-            "@keras.saving.register_keras_serializable(), or export the model as a SavedModel."
+            f"has the {unknown[1]} {unknown[2]!r}, which the driver does not know. Define or import it in the "
+            "driver's main script, register it with @keras.saving.register_keras_serializable(), or export the model "
+            "as a SavedModel."
         )
     if "safe_mode" in keras_says:
         return (

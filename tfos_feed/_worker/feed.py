@@ -160,6 +160,15 @@ class _Extra(Mapping[str, Batches]):
         return len(self._feed._round().extra)
 
 
+def _places_by_tensor(mapping: Mapping[str, str]) -> dict[str, list[int]]:
+    """Rows have the columns in sorted order. Several for one tensor are stacked in the mapping's order."""
+    places = {column: at for at, column in enumerate(sorted(mapping))}
+    found: dict[str, list[int]] = {mapping[column]: [] for column in places}
+    for column, tensor in mapping.items():
+        found[tensor].append(places[column])
+    return found
+
+
 class DataFeed(Batches):
     """A worker's rows. docs/api.md describes every method."""
 
@@ -178,6 +187,7 @@ class DataFeed(Batches):
         self.input_tensors = (
             None if input_mapping is None else [input_mapping[c] for c in sorted(input_mapping)]
         )
+        self._places = _places_by_tensor(input_mapping or {})
         self.validation = Batches(mgr, qname_in)
         self.extra: Mapping[str, Batches] = _Extra(self.validation)
         self._rows = mgr._rows if isinstance(mgr, WorkerManager) else QueueRows(mgr)
@@ -223,7 +233,10 @@ class DataFeed(Batches):
         if self.input_tensors is None:
             return rows
         try:
-            return {tensor: [row[at] for row in rows] for at, tensor in enumerate(self.input_tensors)}
+            return {
+                tensor: [[row[at] for at in places] if places[1:] else row[places[0]] for row in rows]
+                for tensor, places in self._places.items()
+            }
         except (LookupError, TypeError):
             raise DataError(
                 f"input_mapping needs rows with the {len(self.input_tensors)} columns by position."

@@ -88,11 +88,16 @@ def _programs_own(model: Shipped) -> bytes | None:
             config = json.loads(archive.read("config.json"))
     except (zipfile.BadZipFile, KeyError, ValueError):
         return None  # Keras says what is wrong with it.
-    registered, script = keras.saving.get_custom_objects(), vars(sys.modules["__main__"])
+    config.pop("compile_config", None)  # Scoring needs no loss, and executors may not have it.
+    registered = keras.saving.get_custom_objects()
     own = {text: registered[text] for text in _texts(config, None) if text in registered}
+    # A file has only the bare name of a class that was not registered when it was saved.
+    bare = {name.rpartition(">")[2]: each for name, each in registered.items()} | vars(
+        sys.modules["__main__"]
+    )
     for name in _texts(config, "registered_name"):
-        if name not in own and getattr(script.get(name), "__module__", None) == "__main__":
-            own[name] = script[name]
+        if name not in own and callable(bare.get(name)) and not bare[name].__module__.startswith("keras."):
+            own[name] = bare[name]
     unsafe = sys.modules["keras.src.saving.serialization_lib"].in_safe_mode() is False
     return cloudpickle.dumps({"custom_objects": own, "safe_mode": not unsafe}) if own or unsafe else None
 

@@ -1,7 +1,7 @@
 """`transform` on the driver: checks the names against the model, and plans the scoring."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -13,7 +13,7 @@ from tfos_feed._columns import schema
 from tfos_feed._columns.request import Request
 from tfos_feed._core import advice, nest
 from tfos_feed._core.nest import Path
-from tfos_feed._core.signature import Output, Signature, Spec, bind, composed
+from tfos_feed._core.signature import ONLY_INPUT, Output, Signature, Spec, bind, composed
 from tfos_feed._driver.ml.models import Shipped
 from tfos_feed._driver.spark import context as spark
 from tfos_feed._driver.spark import sources
@@ -121,15 +121,20 @@ def _kinds(frame: Any, scoring: Scoring) -> dict[str, dict[Path, Any]]:
     found: dict[str, dict[Path, Any]] = {}
     for tensor, columns in scoring.inputs.items():
         try:
-            first, *_ = picks_of(frame, columns, scoring.caller)
+            picks = picks_of(frame, columns, scoring.caller)
         except ValueError:
             if not scoring.from_training:
                 raise
             found[tensor] = {(): types.NullType()}  # It is missed later, if the model needs it.
         else:
-            leaves = dict(schema.leaf_types(first.kind))
-            found[tensor] = leaves if isinstance(columns, str) else {(): next(iter(leaves.values()))}
+            leaves = [leaf for pick in picks for leaf in schema.leaf_types(pick.kind)]
+            found[tensor] = dict(leaves) if isinstance(columns, str) else _stacked(kind for _, kind in leaves)
     return found
+
+
+def _stacked(kinds: Iterable[Any]) -> dict[Path, Any]:
+    """The widest stands for all."""
+    return {(): max(kinds, key=lambda kind: {"boolean": 0, "integer": 1, "long": 2}.get(_item(kind), 3))}
 
 
 def _item(kind: Any) -> str:
@@ -141,7 +146,7 @@ def _describe(
 ) -> tuple[models.ModelRef, Signature]:
     sc, model = spark.context_of(frame.sparkSession), scoring.model
     dtypes = tuple(
-        (nest.dotted((tensor, *path)), _AS_PREDICT_TAKES.get(_item(kind), "float32"))
+        (nest.dotted((tensor, *path)).removeprefix("."), _AS_PREDICT_TAKES.get(_item(kind), "float32"))
         for tensor, leaves in kinds.items()
         for path, kind in leaves.items()
         if model.is_keras
@@ -153,7 +158,7 @@ def _describe(
         scoring.tags,
         model.loading,
         dtypes,
-        spark.gpus_by_executor(sc),
+        spark.gpus_by_executor(sc) if spark.schedules_gpus(sc) else None,
     )
     if reference not in model.signatures:
         # An executor looks, so that the driver needs no TensorFlow; it then has the model loaded already.
@@ -169,11 +174,10 @@ def _bind(
 ) -> tuple[dict[str, Any], dict[Path, tuple[str, Spec]]]:
     columns = dict(scoring.inputs)
     for tensor, leaves in kinds.items():
-        if () not in leaves and (
-            tensor in (*signature.inputs, *signature.input_aliases, "") or signature.nameless
-        ):
+        is_the_input = len(signature.inputs) == 1 and (tensor == ONLY_INPUT or signature.nameless)
+        if () not in leaves and (is_the_input or tensor in (*signature.inputs, *signature.input_aliases)):
             columns[tensor] = [columns[tensor]]  # Its fields, stacked.
-            kinds[tensor] = {(): next(iter(leaves.values()))}
+            kinds[tensor] = _stacked(leaves.values())
     paths = [(tensor, *path) for tensor, leaves in kinds.items() for path in leaves]
     if (inputs := bind(signature, paths, scoring.from_training)) is None:
         raise ValueError(

@@ -75,8 +75,12 @@ def executor_cores(sc: Any) -> int | None:
     return int(cores) if cores else 1 if sc.master.startswith(("yarn", "k8s")) else None
 
 
+def schedules_gpus(sc: Any) -> bool:
+    return not has_one_jvm(sc) and bool(setting(sc, "spark.executor.resource.gpu.amount"))
+
+
 def gpus_by_executor(sc: Any) -> dict[str, tuple[str, ...]]:
-    if has_one_jvm(sc) or not setting(sc, "spark.executor.resource.gpu.amount"):
+    if not schedules_gpus(sc):
         return {}
     backend = sc._jsc.sc().schedulerBackend()
     ids = backend.getExecutorIds().mkString(",").split(",")

@@ -1,6 +1,7 @@
 """The `map_fun` behind `tfos_feed.ml`. The driver imports it too, so Keras is imported late."""
 
 import inspect
+import math
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -39,7 +40,7 @@ def train(job: Training, ctx: Any) -> Fitted | None:
     from pyspark import cloudpickle
     from tensorflow import keras
 
-    from tfos_feed._worker.keras.local_model import own_objects
+    from tfos_feed._worker.keras.local_model import check_it_can_be_saved, own_objects
 
     feed = ctx.get_data_feed()
     with ctx.strategy().scope():
@@ -49,18 +50,26 @@ def train(job: Training, ctx: Any) -> Fitted | None:
         model = job.build(**job.hyperparameters, **({"feed": feed} if takes_feed else {}))
     if getattr(model, "optimizer", None) is None:
         raise TypeError(f"build has to return a compiled Keras model, and it gave {model!r}.")
-    keras.utils.serialize_keras_object(model)  # A model that cannot be saved fails before it is trained.
+    check_it_can_be_saved(model)
+    # A loss of the user's own would broadcast labels of one axis against outputs of two.
+    features, label, *weight = job.columns
+    as_matrix = (job.largest_label or 0) < 2
+    columns = features, [label] if as_matrix else label, *weight
     unshuffled = job.feed_options | {"shuffle": 0, "drop_remainder": False}
-    datasets = [feed.dataset(job.batch_size, columns=job.columns, **job.feed_options)]
+    datasets = [feed.dataset(job.batch_size, columns=columns, **job.feed_options)]
     if job.validates:
-        datasets.append(feed.validation.dataset(job.batch_size, columns=job.columns, **unshuffled))
+        datasets.append(feed.validation.dataset(job.batch_size, columns=columns, **unshuffled))
+    specs = datasets[0].element_spec[0]
     with ctx.strategy().scope():
-        units = _units(model, datasets[0].element_spec[0], job.largest_label)
-    loss = next(iter(keras.tree.flatten(model.loss)), None)
-    if _takes_one_hot(loss):
-        datasets = [
-            each.map(lambda x, y, *weight: (x, keras.ops.one_hot(y, units), *weight)) for each in datasets
-        ]
+        shape = _output_shape(model, specs, job.largest_label)
+    units, loss = math.prod(shape), next(iter(keras.tree.flatten(model.loss)), None)
+
+    def flat(x: Any, y: Any, *weight: Any) -> Any:
+        y = keras.ops.reshape(y, [-1])
+        return x, keras.ops.one_hot(y, units) if _takes_one_hot(loss) else y, *weight
+
+    if _takes_one_hot(loss) or (as_matrix and shape != (1,)):
+        datasets = [each.map(flat) for each in datasets]
     callbacks = [*(job.callbacks() if job.callbacks else ()), ctx.report_callback()]
     if job.checkpoints:
         callbacks.append(ctx.checkpoint_callback())
@@ -78,10 +87,11 @@ def train(job: Training, ctx: Any) -> Fitted | None:
         return None
     loading = cloudpickle.dumps({"custom_objects": own_objects(model), "safe_mode": False})
     logs = {name: [_plain(value) for value in values] for name, values in history.history.items()}
-    return Fitted(Path(path).read_bytes(), loading, logs, _from_logits(loss), units)
+    logits = _from_logits(loss) and not _ends_in_probabilities(model, specs)
+    return Fitted(Path(path).read_bytes(), loading, logs, logits, units)
 
 
-def _units(model: Any, features: Any, largest_label: int | None) -> int:
+def _output_shape(model: Any, features: Any, largest_label: int | None) -> tuple[int, ...]:
     from tensorflow import keras
 
     if getattr(model, "outputs", None):
@@ -104,7 +114,7 @@ def _units(model: Any, features: Any, largest_label: int | None) -> int:
             f"The labels go up to {largest_label}, and the model's {units} output units stand for the classes 0 to "
             f"{max(units, 2) - 1}. Give it a unit for each class, or number the classes from 0 with StringIndexer."
         )
-    return int(units)
+    return shapes[0]
 
 
 def _takes_one_hot(loss: Any) -> bool:
@@ -115,6 +125,19 @@ def _takes_one_hot(loss: Any) -> bool:
 def _from_logits(loss: Any) -> bool:
     config = loss.get_config() if hasattr(loss, "get_config") else getattr(loss, "keywords", {})
     return bool(getattr(loss, "from_logits", config.get("from_logits")))
+
+
+def _ends_in_probabilities(model: Any, features: Any) -> bool:
+    """After a sigmoid or a softmax, Keras's losses take the logits before it, whatever `from_logits` says."""
+    import tensorflow as tf
+
+    found = []
+
+    def look(x: Any) -> None:
+        found.extend(hasattr(each, "_keras_logits") for each in tf.nest.flatten(model(x, training=False)))
+
+    tf.function(look).get_concrete_function(features)
+    return any(found)
 
 
 def _plain(value: Any) -> Any:
