@@ -131,7 +131,7 @@ def _ends_in_probabilities(model: Any, features: Any) -> bool:
     """After a sigmoid or a softmax, Keras's losses take the logits before it, whatever `from_logits` says."""
     import tensorflow as tf
 
-    found = []
+    found: list[bool] = []
 
     def look(x: Any) -> None:
         found.extend(hasattr(each, "_keras_logits") for each in tf.nest.flatten(model(x, training=False)))
