@@ -63,6 +63,7 @@ class Steps:
                 caveats.refuse_what_is_no_plain_mean(model)
             for text in caveats.of_model(model, self._method, self._replicas):
                 strategy._caution(text)
+        self._summing = weighting.layers_that_sum_their_activity(model) if self._replicas > 1 else []
         self._jit = model.jit_compile and self._replicas == 1
         self._step = self._on_replicas(functools.partial(self._replica_step, False), jit=self._jit)
         self._own_steps: list[tuple[Any, Callable[..., Any]]] = []  # With the spec of their batches.
@@ -130,7 +131,8 @@ class Steps:
 
         @tf.autograph.experimental.do_not_convert
         def on_replicas(*args: Any) -> Any:
-            return strategy.experimental_local_results(strategy.run(function, args))[0]
+            with weighting.activity_of_all_rows(self._summing):
+                return strategy.experimental_local_results(strategy.run(function, args))[0]
 
         @functools.cache
         def compiled() -> Any:

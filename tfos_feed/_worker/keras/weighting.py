@@ -118,6 +118,34 @@ def _share(loss: Any, step: Step, divisor: Any) -> Any:
     return tf.cast(tf.math.divide_no_nan(own * rows, total * step.rows), loss.dtype)
 
 
+def layers_that_sum_their_activity(model: Any) -> list[Any]:
+    """Older versions of Keras 3 sum an activity regularizer over the rows, and newer ones take the mean."""
+    if not (
+        layers := [each for each in internals.layers_of(model) if getattr(each, "activity_regularizer", None)]
+    ):
+        return []
+    probe = keras.layers.Identity(activity_regularizer=tf.reduce_sum, name="probe")
+    probe(tf.ones([2, 1]))
+    return layers if float(probe.losses[0]) == 2 else []
+
+
+@contextlib.contextmanager
+def activity_of_all_rows(layers: list[Any]) -> Iterator[None]:
+    def scaled(regularizer: Callable[[Any], Any], output: Any) -> Any:
+        loss, step = regularizer(output), current()
+        replicas = tf.distribute.get_strategy().num_replicas_in_sync
+        return loss * _share(loss, step, None) * replicas if step else loss
+
+    own = [(layer, layer.activity_regularizer) for layer in layers]
+    for layer, regularizer in own:
+        layer.activity_regularizer = functools.partial(scaled, regularizer)
+    try:
+        yield
+    finally:
+        for layer, regularizer in own:
+            layer.activity_regularizer = regularizer
+
+
 @functools.cache
 def mend_batch_normalization() -> None:
     """A replica without rows has no mean. It gets a row of zeros, and its moving statistics are put back."""
