@@ -13,7 +13,7 @@ def test_the_readme_classifies_and_prints_nothing_of_tensorflows(tmp_path):
     done = python(script(blocks("README.md", "python")[0], tmp_path), cwd=tmp_path, TF_CPP_MIN_LOG_LEVEL="0")
     assert float(re.search(r"AUC: ([\d.]+)", done.stdout)[1]) > 0.99
     assert not re.search(
-        r"cuda|cuInit|oneDNN|absl::|cpu_feature_guard", done.stdout + done.stderr, re.IGNORECASE
+        r"cuda|cuInit|oneDNN|absl::|\.(cc|h):\d|/job:", done.stdout + done.stderr, re.IGNORECASE
     )
 
 

@@ -17,11 +17,17 @@ _ALWAYS = re.compile(
     r"|To enable the following instructions: .*rebuild TensorFlow"
     r"|Unable to register cu\w+ factory: Attempting to register factory"
     r"|computation placer already registered"
+    r"|grpc_server_lib\.cc:\d+\] Started server with target"
+    r"|coordination_service\.(cc|h):\d+\] (\S+ has connected to|Waiting for \d+/\d+ tasks|Example stragglers:)"
+    r"|coordination_service\.cc:\d+\] Barrier\S+ has passed with status: OK"
+    r"|coordination_service_agent\.cc:\d+\] Coordination agent has successfully connected"
+    r"|generator_dataset_op\.cc:\d+\] Memory patch applied"
 )
 _WITHOUT_A_GPU = re.compile(
     r"Could not find cuda drivers on your machine|failed call to cuInit|TF-TRT Warning: Could not find TensorRT"
 )
-_GOES_ON = re.compile(r"|=== Source Location Trace: ===|\S+\.(cc|h):\d+")  # Further lines of one message.
+# Further lines of one message.
+_GOES_ON = re.compile(r"|=== Source Location Trace: ===|\S+\.(cc|h):\d+|/job:\w+/replica:\d+/task:\d+")
 
 
 @cache
