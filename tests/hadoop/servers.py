@@ -1,6 +1,7 @@
 """Real HDFS, YARN and S3 servers, on loopback."""
 
 import contextlib
+import glob
 import hashlib
 import logging
 import os
@@ -150,7 +151,10 @@ class Hadoop:
         return [process for process, environment, _ in leaks.marked() if "CONTAINER_ID" in environment]
 
     def application_files(self):
-        return list(self.folder.glob("**/usercache/*/appcache/application_*"))
+        return glob.glob(f"{self.folder}/yarn/*/*/usercache/*/appcache/application_*")
+
+    def node_files(self):
+        return [file for folder in self.application_files() for file in leaks.files(folder)]
 
     def container_logs(self):
         files = sorted(self.folder.glob("**/container_*/std*"))

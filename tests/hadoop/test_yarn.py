@@ -105,9 +105,9 @@ def test_killing_the_application_leaves_no_process_or_file(hadoop, tmp_path, mod
     with subprocess.Popen(hadoop.command(tmp_path, trains_for_ever, mode), env=environment) as submit:
         try:
             leaks.wait_until(lambda: named.exists() and named.read_text().endswith("\n"), 200, "training")
-            assert leaks.processes() and leaks.files(hadoop.folder)
+            assert leaks.processes() and hadoop.node_files()
             hadoop.yarn("application", "-kill", named.read_text().strip())
             assert submit.wait(60) != 0
         finally:
             submit.kill()
-    leaks.wait_until(lambda: not leaks.files(hadoop.folder), 30, "the nodes' files to go")
+    leaks.wait_until(lambda: not hadoop.node_files(), 30, "the nodes' files to go")

@@ -309,7 +309,7 @@ def test_memory_is_bounded_by_the_queue_not_by_the_partition(sc, tmp_path):
     assert int((tmp_path / "feeder").read_text()) < 100 << 20
 
 
-def test_the_spark_context_is_the_users(sc, monkeypatch):
+def test_the_spark_context_is_the_users(spark, sc, monkeypatch):
     def slow(rows):
         time.sleep(3)
         return rows
@@ -319,6 +319,7 @@ def test_the_spark_context_is_the_users(sc, monkeypatch):
 
     # With pytest's handlers there, `logging.basicConfig` would do nothing.
     monkeypatch.setattr(logging.root, "handlers", [])
+    spark.range(1)  # A session's first use, whoever makes it, has Spark note its warehouse in the settings.
     settings, level = sc.getConf().getAll(), logging.root.level
     sc.setJobDescription("mine")
     with ThreadPoolExecutor(1) as thread:
