@@ -19,7 +19,7 @@ _ALWAYS = re.compile(
     r"|computation placer already registered"
     r"|grpc_server_lib\.cc:\d+\] Started server with target"
     r"|coordination_service\.(cc|h):\d+\] (\S+ has connected to|Waiting for \d+/\d+ tasks|Example stragglers:)"
-    r"|coordination_service\.cc:\d+\] Barrier\S+ has passed with status: OK"
+    r"|coordination_service\.cc:\d+\] (Initializing CoordinationService|Barrier\S+ has passed with status: OK)"
     r"|coordination_service_agent\.cc:\d+\] Coordination agent has successfully connected"
     r"|generator_dataset_op\.cc:\d+\] Memory patch applied"
 )
