@@ -9,6 +9,7 @@ import pytest
 from hypothesis import settings
 
 from tfos_feed import testing
+from tfos_feed._columns import compiled
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -47,6 +48,12 @@ def _session(scratch):
     with SparkContext("local[2,2]", "tests", conf=conf), testing.local_spark() as session:
         del os.environ["PYSPARK_SUBMIT_ARGS"]
         yield session
+
+
+@pytest.fixture(params=["as built", "without the compiled loops"])
+def either_build(request, monkeypatch):
+    if request.param != "as built":
+        monkeypatch.setattr(compiled, "speedups", None)
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ from pathlib import Path
 import faults
 import programs
 import pytest
-from installs import bare_python, install, wheel
+from installs import bare_python, checkout, install, wheel
 from programs import ROOT, python, read_ids, run
 from standalone import free_port
 
@@ -41,6 +41,23 @@ def test_installed_outside_the_checkout_it_runs_the_example(tmp_path, digits, ho
         **pythons,
     )
     assert "Accuracy on 100 held-out digits" in done.stdout
+
+
+@pytest.mark.parametrize("editable", [[], ["--editable"]])
+def test_it_installs_and_feeds_without_a_compiler(tmp_path, editable):
+    interpreter = bare_python(tmp_path)
+    flags = ["--no-deps", "--ignore-installed", *editable]
+    run([interpreter, "-m", "pip", "install", *flags, checkout(tmp_path)], tmp_path, CC="false")
+    program = """
+        from tfos_feed import testing
+        from tfos_feed._columns import compiled
+
+        def total(args, ctx):
+            return sum(int(row.sum()) for batch in ctx.get_data_feed().batches(64) for row in batch)
+
+        print(compiled.speedups, testing.run_in_process(total, None, [[1] * (n % 3) for n in range(30_000)]))
+    """
+    assert run([interpreter, programs.script(program, tmp_path)], tmp_path).stdout == "None 30000\n"
 
 
 def refused(sc, folder):

@@ -86,6 +86,20 @@ def test_memory_is_bounded_in_a_shuffle_of_many_times_its_size(spark):
     assert not [name for name in files if name.startswith("tmp")]
 
 
+def test_a_shuffle_of_a_few_times_its_memory_is_sorted_with_no_files_of_its_own(spark):
+    def main(args, ctx):
+        from tfos_feed._wire import spool
+
+        spool.append = None
+        batches = ctx.get_data_feed().batches(6, shuffle=True, seed=1)
+        return [[[int(value.rstrip(b"x")) for value in batch["value"]] for batch in batches]]
+
+    wide = spark.range(ROWS, numPartitions=1).selectExpr("binary(rpad(string(id), 50000, 'x')) AS value")
+    report = TFCluster.run(spark, main, None, 2, queue_bytes=12 << 20).train(wide, 1)
+    narrow = shuffled(spark, spark.range(ROWS), 2, epochs=1, columns="id")
+    assert global_batches(report) == global_batches(narrow)
+
+
 def test_a_shuffle_shows_progress_while_the_first_batch_waits(sc, capfd, monkeypatch):
     def slow(number, rows):
         time.sleep(0.5 * (number == 2))

@@ -16,9 +16,14 @@ def bare_python(folder):
     return interpreter
 
 
+def checkout(folder):
+    return shutil.copytree(
+        ROOT, folder / "source", ignore=shutil.ignore_patterns(".*", "build", "out", "*.so")
+    )
+
+
 def wheel(folder):
-    source = shutil.copytree(ROOT, folder / "source", ignore=shutil.ignore_patterns(".*", "build", "out"))
-    python("-m", "build", "--wheel", "--outdir", folder, source, cwd=folder)
+    python("-m", "build", "--wheel", "--outdir", folder, checkout(folder), cwd=folder)
     return next(folder.glob("*.whl"))
 
 

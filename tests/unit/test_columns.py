@@ -17,6 +17,7 @@ from tfos_feed._columns.request import Request
 from tfos_feed._columns.shaping import Shaper
 from tfos_feed._core import dealing, nest
 from tfos_feed._feeder import chunks
+from tfos_feed._wire.frames import Payload
 from tfos_feed._wire.shared_memory import Room
 from tfos_feed._worker.batches import batching, shuffling
 
@@ -35,17 +36,20 @@ def arrow_of(rows, struct):
     return pa.record_batch(arrays, struct.names)
 
 
+def chunks_of(rows, form, struct, workers, chunk_bytes):
+    if not struct:
+        return chunks.of_rows(rows, form, workers, chunk_bytes)
+    picks, batch = schema.picks(struct.fields, form), arrow_of(rows, struct)
+    names = [pick.name for pick in picks]
+    picked = pa.record_batch([tables.inside(batch[p.position], p.steps) for p in picks], names)
+    return chunks.of_arrow([picked], names, form, workers, chunk_bytes)
+
+
 def stripes_of(partitions, form, struct=None, workers=1, chunk_bytes=1 << 20):
     """By rank."""
     shares, ledger = [[] for _ in range(workers)], dealing.Ledger(workers)
     for number, rows in enumerate(partitions):
-        source = chunks.of_rows(rows, form, workers, chunk_bytes)
-        if struct:
-            picks, batch = schema.picks(struct.fields, form), arrow_of(rows, struct)
-            names = [pick.name for pick in picks]
-            picked = pa.record_batch([tables.inside(batch[p.position], p.steps) for p in picks], names)
-            source = chunks.of_arrow([picked], names, form, workers, chunk_bytes)
-        for chunk in source:
+        for chunk in chunks_of(rows, form, struct, workers, chunk_bytes):
             cursor = ledger.tail(number, len(rows)) if chunk.last else 0
             for rank, share in enumerate(shares):
                 count, payload = chunk.stripe(*dealing.stripe(chunk.rows, rank, workers, cursor), Room())
@@ -94,6 +98,28 @@ def test_values_do_not_depend_on_how_rows_are_cut_dealt_and_read(seed, has_schem
     assert rows_of(batch for own in shares for batch in tensors(own, request)) == expected
     if has_schema:
         assert len({tuple((c.dtype, c.ndim) for _, c in nest.leaves(batch)) for batch in made}) == 1
+
+
+@given(st.integers(0, 2**32), st.booleans(), st.integers(1, 3), st.integers(1, 5))
+@settings(max_examples=200)
+def test_values_do_not_depend_on_the_sweeps_in_which_a_shuffle_reads_them(seed, has_schema, workers, sweeps):
+    table = Table.of(seed, width=3)
+    options, expected = table.reading([row for rows in table.partitions for row in rows], has_schema)
+    request, total = Request(3, **options), sum(map(len, table.partitions))
+    places, stripes = np.random.default_rng(seed).permutation(total), []
+    struct = table.schema if has_schema else None
+    for rows in table.partitions:
+        for chunk in chunks_of(rows, request.form("train"), struct, workers, [1, 200, 1 << 20][seed % 3]):
+            ids, places = np.split(places, [chunk.rows])
+            for rank in range(workers):
+                count, payload = chunk.with_ids(ids).chosen(ids % workers == rank, Room())
+                stripes += [Payload(*map(bytes, payload.parts)).open()] if count else []
+    shaper, width = Shaper(request), total // sweeps + 1
+    parts = [
+        each.part(0, range(start, start + width)) for start in range(0, total, width) for each in stripes
+    ]
+    blocks = blocks_of([part["rows"] for part in parts if len(part["ids"])], request, shaper)
+    assert rows_of(map(shaper.batch, blocks)) == expected
 
 
 def one_column(kind):

@@ -9,7 +9,8 @@ from programs import ROOT
 
 SOURCES = {
     ".".join(file.relative_to(ROOT / "tfos_feed").with_suffix("").parts): file.read_text()
-    for file in (ROOT / "tfos_feed").rglob("*.py")
+    for pattern in ("*.py", "*.pyi")
+    for file in (ROOT / "tfos_feed").rglob(pattern)
 }
 SHARED = {"_core", "_wire", "_columns", "_host"}
 MAY_USE = {

@@ -19,7 +19,7 @@ from tfos_feed._core.messages import Form, Role
 from tfos_feed._feeder import chunks
 from tfos_feed._node.manager import Node
 from tfos_feed._node.shared_memory import SharedMemory
-from tfos_feed._wire import calls, shared_memory, transport
+from tfos_feed._wire import calls, shared_memory, spool, transport
 from tfos_feed._wire.frames import Payload
 from tfos_feed._wire.rpc import Manager
 from tfos_feed._wire.shared_memory import Placed, Room
@@ -44,7 +44,7 @@ def chunks_and_rows(seed, count, workers, arrow):
         "id": list(range(count)),
     }
     if arrow:
-        batches = pa.table(table).to_batches(max_chunksize=300)
+        batches = pa.table(table).to_batches(max_chunksize=301)
         return chunks.of_arrow(batches, list(table), Form(), workers, 2 * MIB), table
     rows = (dict(zip(table, row, strict=True)) for row in zip(*table.values(), strict=True))
     return chunks.of_rows(rows, Form(), workers, 2 * MIB), table
@@ -54,7 +54,7 @@ def chunks_and_rows(seed, count, workers, arrow):
 @pytest.mark.parametrize(
     ("workers", "count", "slot_bytes"), [(1, 700, MIB), (2, 1501, MIB), (3, 1502, 70_000)]
 )
-def test_values_arrive_as_they_were_sent_through_a_slot(arrow, workers, count, slot_bytes):
+def test_values_arrive_as_they_were_sent_through_a_slot(either_build, arrow, workers, count, slot_bytes):
     source, table = chunks_and_rows(count, count, workers, arrow)
     memory, opened, placed = memoryview(bytearray(64 + slot_bytes)), [], 0
     for chunk in source:
@@ -92,19 +92,35 @@ def test_every_row_once_from_a_chunk_of_several_pieces(workers, cursor, count):
         assert share == [*range(count)[even], *([] if extra is None else [extra])]
 
 
+@given(st.integers(1, 4), st.integers(0, 3), st.lists(st.integers(10, 25), min_size=1, max_size=12))
+def test_every_row_once_from_arrow_batches_that_are_dealt_without_being_joined(workers, cursor, sizes):
+    count, shares = sum(sizes), [[] for _ in range(workers)]
+    wide = pa.record_batch({"x": pa.array([bytes([n % 256, n // 256]) * 5000 for n in range(count)])})
+    batches = [wide.slice(sum(sizes[:n]), size) for n, size in enumerate(sizes)]
+    made = list(chunks.of_arrow(batches, ["x"], Form(), workers, MIB))
+    for chunk in made:
+        for rank, share in enumerate(shares):
+            rows, payload = chunk.stripe(*dealing.stripe(chunk.rows, rank, workers, cursor), Room())
+            share += [row[0] + 256 * row[1] for row in payload.open()["x"]] if rows else []
+    for rank, share in enumerate(shares):
+        even, extra = dealing.stripe(count, rank, workers, cursor)
+        assert share == [*range(count)[even], *([] if extra is None else [extra])]
+    assert count < 150 or any(len(chunk.sizes) > 1 for chunk in made)
+
+
 class RunningNode:
     """A node with one slot, and a pass that is running."""
 
-    def __init__(self, stack, folder):
+    def __init__(self, stack, folder, kept=False):
         self._stack, self._local = stack, f"\0test-{secrets.token_hex(8)}"
         listeners = socket.socket(socket.AF_UNIX), transport.bind("127.0.0.1", range(1), "")
         listeners[0].bind(self._local)
         listeners[0].listen()
         self.tcp = listeners[1].getsockname()
-        node = Node(Role(0, "worker", 0, 0), [], 99 * MIB, folder, SharedMemory(MIB, 2 * MIB), print)
+        node = Node(Role(0, "worker", 0, 0), [], 99 * MIB, folder, SharedMemory(MIB, MIB), print)
         self.connect().serve(listeners, *node.services)
         self.orders = orders.written_to(node.obey)
-        self.orders.open(1, 0, False)
+        self.orders.open(1, 0, kept)
         self.orders.start_run(1, 1, False)
 
     def connect(self, address=None):
@@ -144,3 +160,15 @@ def test_a_slot_has_one_user_at_a_time_and_always_comes_back(tmp_path, monkeypat
         assert slot_for(second) == slot
         second.shutdown()
         assert wait_until(lambda: slot_for(first), 10) == slot
+
+
+def test_a_stripe_for_the_disk_leaves_its_slot_with_the_feeder(tmp_path):
+    with contextlib.ExitStack() as stack:
+        node = RunningNode(stack, str(tmp_path), kept=True)
+        feeder, other = node.connect(), node.connect()
+        slot = slot_for(feeder)
+        for partition in 1, 2:
+            put(feeder, partition, slot)
+            assert slot_for(other) is None and slot_for(feeder) == slot
+        items, _ = other.proxy(calls.FeedQueue).get(1)
+        assert [set(spool.mapped(item.payload).open()) for item in items] == [{1}, {2}]

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from tfos_feed._columns import casts
+from tfos_feed._columns import casts, compiled
 from tfos_feed._columns.layouts import (
     OBJECT,
     Column,
@@ -204,8 +204,9 @@ def plain(column: Column) -> Any:
         return csr_array(parts, (len(column), int(column.sizes[0])))
     if type(column) is not Ragged:
         return column
-    ends, items = column.offsets.tolist(), column.items
-    if is_ragged(items):
-        return casts.objects([plain(regular(items[a:b])) for a, b in pairwise(ends)])
+    if is_ragged(items := column.items):
+        return casts.objects([plain(regular(items[a:b])) for a, b in pairwise(column.offsets.tolist())])
     items = plain(items)
-    return casts.objects([items[a:b] for a, b in pairwise(ends)])
+    if compiled.speedups and type(items) is np.ndarray:
+        return compiled.speedups.views(items, column.offsets)
+    return casts.objects([items[a:b] for a, b in pairwise(column.offsets.tolist())])

@@ -52,8 +52,10 @@ def entries(maps: pa.Array) -> pa.Array:
 
 
 def lengths_of(lists: pa.Array) -> np.ndarray:
-    lengths = lists.value_lengths()
-    return np.asarray((lengths.fill_null(0) if lists.null_count else lengths).to_numpy(), np.int64)
+    if lists.null_count or not len(lists):
+        return np.asarray(lists.value_lengths().fill_null(0).to_numpy(), np.int64)
+    offsets = lists.offsets.to_numpy()
+    return np.subtract(offsets[1:], offsets[:-1], dtype=np.int64)
 
 
 def row_bytes(array: pa.Array, dense: bool = False) -> np.ndarray | int:

@@ -1,13 +1,24 @@
-"""A stripe's columns on their way. Each is a column that owns its values again when it is unpickled."""
+"""A stripe's columns on their way. Packed, they are views of a slot or a file; unpacked, they own their values."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from tfos_feed._columns import arrays
-from tfos_feed._columns.layouts import Column, Gaps, Ragged, Rows, Sparse, Text, buffers_of, owned
+from tfos_feed._columns import arrays, compiled
+from tfos_feed._columns.layouts import (
+    Column,
+    Gaps,
+    Ragged,
+    Rows,
+    Sparse,
+    Text,
+    buffers_of,
+    offsets_for,
+    owned,
+)
+from tfos_feed._core import nest
 from tfos_feed._wire.shared_memory import Room
 
 
@@ -22,47 +33,143 @@ class Deferred:
         return self.function, self.arguments
 
 
+@dataclass(frozen=True)
+class Sorted:
+    """A shuffle's stripe, in the order of its ids. It stays packed, so that it can be read a part at a time."""
+
+    columns: dict[str, Any]
+
+    def part(self, skip: int, ids: range | None) -> Any:
+        start, stop = np.searchsorted(self.columns["ids"], [ids.start, ids.stop]) if ids else (0, None)
+        return unpacked(nest.transform(lambda _, column: column[max(start, skip) : stop], self.columns))
+
+
+@dataclass(frozen=True)
+class Pixels:
+    """Arrays of small integers travel as bytes."""
+
+    values: np.ndarray
+
+    @staticmethod
+    def may_be(column: np.ndarray) -> bool:
+        return column.dtype == np.int64 and column.ndim > 1
+
+    @staticmethod
+    def are(column: np.ndarray) -> bool:
+        return Pixels.may_be(column) and column.view(np.uint64).max(initial=0) < 256
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+    def __getitem__(self, rows: Rows) -> "Pixels":
+        return Pixels(self.values[rows])
+
+
 def rows_of(pieces: Sequence[tuple[Column, Rows]], room: Room) -> Any:
-    """One column of a stripe, from the pieces of a column that it has rows in."""
-    first = pieces[0][0]
-    if isinstance(first, np.ndarray):
-        return _joined([column[place] for column, place in pieces], room)
-    # Text comes from Arrow, whose chunk is one piece.
-    if isinstance(first, Text) and first.kind == "binary" and first.ndim == 1:
-        offsets, data = buffers_of(first.array)
-        if offsets[1] and (np.diff(offsets) == offsets[1]).all():
-            matrix = data.reshape(len(first), -1)
-            return Deferred(_split_evenly, (room.join([matrix[place] for _, place in pieces]),))
-    return _packed(arrays.concat([column[place] for column, place in pieces], ()), room)
+    """One column of a stripe, from the pieces of a column that it has rows in. They are all of one kind."""
+    columns, places = zip(*pieces, strict=True)
+
+    def of(parts: Iterable[Column]) -> Any:
+        return rows_of(list(zip(parts, places, strict=True)), room)
+
+    match first := columns[0]:
+        case np.ndarray() if not Pixels.may_be(first):
+            return _gathered(pieces, room)
+        case Pixels():
+            return Pixels(of(column.values for column in columns))
+        case Sparse():
+            return Sparse(*(of(getattr(column, name) for column in columns) for name in Sparse.__slots__))
+        case Text() if matrices := _as_matrices(columns):
+            return Deferred(_as_values, (of(matrices),))
+        case Text(ndim=1) if compiled.speedups:
+            offsets, data = _runs([buffers_of(column.array) for column in columns], places, room)
+            return Deferred(Text.of, (first.kind, offsets, data, (len(offsets) - 1,)))
+        case Ragged(items=np.ndarray(ndim=1)) if compiled.speedups and first.items.dtype.kind in "biufc":
+            return Ragged(*_runs([(column.offsets, column.items) for column in columns], places, room))
+    return _packed([column[place] for column, place in pieces], room)
 
 
-def _packed(column: Column, room: Room) -> Any:
-    match column:
+def _runs(
+    pieces: Sequence[tuple[np.ndarray, np.ndarray]], places: Sequence[Rows], room: Room
+) -> tuple[np.ndarray, np.ndarray]:
+    """From offsets and values, those of some rows, in one copy."""
+    bounds = [
+        (offsets[:-1][place], offsets[1:][place]) for (offsets, _), place in zip(pieces, places, strict=True)
+    ]
+    offsets = offsets_for(np.concatenate([ends - starts for starts, ends in bounds]))
+    sent, row = room.join([offsets], pieces[0][0].dtype), 0
+    out = room.empty((int(offsets[-1]),), pieces[0][1].dtype)
+    for (_, values), (starts, _) in zip(pieces, bounds, strict=True):
+        own = offsets[row : (row := row + len(starts)) + 1]
+        compiled.speedups.gather(np.ascontiguousarray(values), starts.astype(np.int64), own, out)
+    return sent, out
+
+
+def _gathered(pieces: Sequence[tuple[np.ndarray, Rows]], room: Room) -> np.ndarray:
+    (column, place), *others = pieces
+    if others or isinstance(place, slice) or not column.flags.c_contiguous:
+        return room.join([column[place] for column, place in pieces])
+    out = room.empty((len(place), *column.shape[1:]), column.dtype)
+    return np.take(column, place, 0, out, "clip")  # Any other mode fills a buffer first.
+
+
+def _as_matrices(columns: Sequence[Text]) -> list[np.ndarray] | None:
+    """Binary values of one size, as rows of bytes."""
+    if columns[0].kind != "binary" or columns[0].ndim > 1:
+        return None
+    found = [buffers_of(column.array) for column in columns]
+    width = found[0][0][1]
+    if not (width and all((np.diff(offsets) == width).all() for offsets, _ in found)):
+        return None
+    return [data.reshape(-1, width) for _, data in found]
+
+
+def _as_values(matrix: np.ndarray) -> np.ndarray:
+    return matrix.view(f"V{matrix.shape[1]}")[:, 0]  # Unlike "S", this keeps trailing zeros.
+
+
+def _packed(parts: Sequence[Column], room: Room) -> Any:
+    match first := parts[0]:
         case Text():
-            offsets, data = (room.join([part]) for part in buffers_of(column.array))
-            return Deferred(_strings if column.kind == "string" else _bytes, (offsets, data, column.shape))
+            offsets, data = zip(*(buffers_of(part.array) for part in parts), strict=True)
+            shape = sum(map(len, parts)), *first.shape[1:]
+            return Deferred(Text.of, (first.kind, _chained(offsets, room), room.join(data), shape))
+        case Ragged():
+            return Ragged(_chained([p.offsets for p in parts], room), _packed([p.items for p in parts], room))
+        case Sparse():
+            return Sparse(*(_packed([getattr(p, name) for p in parts], room) for name in Sparse.__slots__))
+        case Gaps():
+            gaps = arrays.concat(parts, ())
+            return Gaps(
+                room.join([gaps.places]), None if gaps.present is None else _packed([gaps.present], room)
+            )
+    if all(map(Pixels.are, parts)):
+        return Pixels(room.join(parts, np.uint8))
+    return room.join(parts)
+
+
+def _chained(offsets: Sequence[np.ndarray], room: Room) -> np.ndarray:
+    starts = np.cumsum([each[-1] for each in offsets]).tolist()
+    return room.join(
+        [offsets[0], *(each[1:] + start for each, start in zip(offsets[1:], starts, strict=False))]
+    )
+
+
+def unpacked(columns: Any) -> Any:
+    return nest.transform(lambda _, column: _unpacked(column), columns)
+
+
+def _unpacked(column: Any) -> Column:
+    match column:
+        case np.ndarray():
+            return column.astype(object) if column.dtype.kind == "V" else owned(column)
+        case Pixels():
+            return column.values.astype(np.int64)
+        case Text(kind="string"):
+            offsets, data = buffers_of(column.array)
+            return Text.of("string", offsets.astype(np.int64), data.copy(), column.shape)
+        case Text():  # Binary values are mostly large, and then an object for each costs less than another copy.
+            return column.objects() if column.size else column.copy()
         case Ragged() | Sparse() | Gaps():
-            parts = (getattr(column, name) for name in column.__slots__)
-            return Deferred(type(column), tuple(_packed(part, room) for part in parts))
-    return None if column is None else _joined([column], room)
-
-
-def _joined(parts: Sequence[np.ndarray], room: Room) -> Deferred:
-    whole = parts[0].dtype == np.int64 and parts[0].ndim > 1
-    if whole and all(part.view(np.uint64).max(initial=0) < 256 for part in parts):
-        return Deferred(np.array, (room.join(parts, np.uint8), "int64"))  # Pixels travel as bytes.
-    return Deferred(owned, (room.join(parts),))
-
-
-def _strings(offsets: np.ndarray, data: np.ndarray, shape: tuple[int, ...]) -> Text:
-    return Text.of("string", offsets.astype(np.int64), owned(data), shape)
-
-
-def _bytes(offsets: np.ndarray, data: np.ndarray, shape: tuple[int, ...]) -> Column:
-    """Binary values are mostly large, and then an object for each costs less than another copy."""
-    text = Text.of("binary", offsets, data, shape)
-    return text.objects() if text.size else text.copy()
-
-
-def _split_evenly(matrix: np.ndarray) -> np.ndarray:
-    return matrix.view(f"V{matrix.shape[1]}")[:, 0].astype(object)  # Unlike "S", this keeps trailing zeros.
+            return type(column)(*(_unpacked(getattr(column, name)) for name in column.__slots__))
+    return None

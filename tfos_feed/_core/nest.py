@@ -49,14 +49,16 @@ def builder(positions: Any) -> Callable[[Sequence[Any]], Any]:
     """From a nest of positions, a quick function that puts a flat list into that nest."""
     if not isinstance(positions, dict | tuple):
         return itemgetter(positions)
-    children = [builder(c) for c in (positions.values() if isinstance(positions, dict) else positions)]
+    inner = tuple(positions.values()) if isinstance(positions, dict) else positions
+    children = list(map(builder, inner))
+    is_flat = len(inner) > 1 and all(type(each) is int for each in inner)
+    values = itemgetter(*inner) if is_flat else lambda flat: tuple([child(flat) for child in children])
     if isinstance(positions, tuple):
-        return lambda flat: tuple([child(flat) for child in children])
+        return values
     keys = tuple(positions)
     if isinstance(positions, Fields):
-        return lambda flat: _named_tuple(keys)(*[child(flat) for child in children])
-    pairs = list(zip(keys, children, strict=True))
-    return lambda flat: {key: child(flat) for key, child in pairs}
+        return lambda flat: _named_tuple(keys)(*values(flat))
+    return lambda flat: dict(zip(keys, values(flat), strict=True))
 
 
 @lru_cache

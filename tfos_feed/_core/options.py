@@ -142,5 +142,5 @@ class ClusterOptions:
     @property
     def chunk_bytes(self) -> int:
         """A stripe should be worth its round trip, and a queue should hold several."""
-        wanted = min(max(self.workers << 20, 8 << 20), 32 << 20)
+        wanted = min(max(self.workers << 20, 16 << 20), 32 << 20)
         return min(wanted, self.workers * max(self.queue_bytes // 4, 1024))

@@ -8,13 +8,15 @@ import math
 import pickle
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import islice
+from functools import cached_property
+from itertools import accumulate, islice
 from typing import Any
 
 import numpy as np
 
 from tfos_feed._columns import arrays, from_rows, packing
-from tfos_feed._columns.layouts import Rows
+from tfos_feed._columns.layouts import Column, Rows
+from tfos_feed._columns.packer import Packer
 from tfos_feed._columns.sizes import Scale
 from tfos_feed._core import nest
 from tfos_feed._core.messages import Form, Name
@@ -25,7 +27,9 @@ from tfos_feed.errors import DataError
 
 _FIRST_BYTES = 64 << 10  # Small at first, so that the first batch comes soon.
 _WEIGH_EVERY = 256  # Rows.
+_ROW_BYTES = 8  # Beyond its values, as a scale counts.
 _PIECE_ROWS = 512  # For each worker.
+_PIECE_BYTES = 64 << 10  # For each column. Smaller batches are quicker to join than to deal one by one.
 
 
 @dataclass(frozen=True)
@@ -33,7 +37,7 @@ class Chunk:
     rows: int
     content: list[Any]  # Rows; or with `sizes`, pieces: nests of columns, all of one kind.
     last: bool
-    sizes: Sequence[int] = ()  # Each piece's rows: but for the last, a multiple of W.
+    sizes: Sequence[int] = ()  # Each piece's rows.
 
     def stripe(self, even: slice, extra: int | None, room: Room) -> tuple[int, Payload | None]:
         rows = len(range(self.rows)[even]) + (extra is not None)
@@ -41,18 +45,27 @@ class Chunk:
             return 0, None
         if not self.sizes:
             return rows, pack(self.content[even] + ([] if extra is None else [self.content[extra]]))
-        before = self.rows - self.sizes[-1]
-        places = [slice(even.start, None, even.step)] * (len(self.sizes) - 1)
-        places.append(slice(even.start, even.stop - before, even.step))
-        if extra is None:
-            return rows, self._payload(self.content, places, room)
-        places.append(slice(extra - before, extra - before + 1))
-        return rows, self._payload([*self.content, self.content[-1]], places, room)
+        pieces: list[tuple[Any, Rows]] = []
+        for piece, start, size in zip(
+            self.content, accumulate(self.sizes, initial=0), self.sizes, strict=False
+        ):
+            step = even.step or 1
+            pieces.append((piece, slice((even.start - start) % step, max(even.stop - start, 0), step)))
+            if extra is not None and start <= extra < start + size:
+                pieces.append((piece, slice(extra - start, extra - start + 1)))
+        return rows, Payload.of(packing.Deferred(packing.unpacked, (_packed_rows(pieces, room),)))
 
     def chosen(self, mask: np.ndarray, room: Room) -> tuple[int, Payload | None]:
-        places = [np.flatnonzero(part) for part in np.split(mask, np.cumsum(self.sizes[:-1], dtype=int))]
-        rows = sum(map(len, places))
-        return rows, self._payload(self.content, places, room) if rows else None
+        """Of a chunk `with_ids`, sorted by those."""
+        if not len(rows := np.flatnonzero(mask)):
+            return 0, None
+        rows = rows[np.argsort(self._whole["ids"][rows])]
+        return len(rows), Payload.of(packing.Sorted(_packed_rows([(self._whole, rows)], room)))
+
+    @cached_property
+    def _whole(self) -> Any:
+        columns = zip(*map(_columns_of, self.content), strict=True)
+        return nest.transform(lambda path, _: arrays.concat(next(columns), path), self.content[0])
 
     def with_ids(self, ids: np.ndarray) -> "Chunk":
         own = np.split(ids, np.cumsum(self.sizes[:-1], dtype=int))
@@ -60,10 +73,20 @@ class Chunk:
             self, content=[{"ids": i, "rows": piece} for i, piece in zip(own, self.content, strict=False)]
         )
 
-    def _payload(self, content: list[Any], places: Sequence[Rows], room: Room) -> Payload:
-        pieces = [[column for _, column in nest.leaves(piece)] for piece in content]
-        made = (packing.rows_of(list(zip(c, places, strict=True)), room) for c in zip(*pieces, strict=True))
-        return Payload.of(nest.transform(lambda *_: next(made), self.content[0]))
+
+def _columns_of(piece: Any) -> list[Column]:
+    return [column for _, column in nest.leaves(piece)]
+
+
+def _kinds(piece: Any) -> list[Any]:
+    return [(path, arrays.kind_of(column)) for path, column in nest.leaves(piece)]
+
+
+def _packed_rows(pieces: Sequence[tuple[Any, Rows]], room: Room) -> Any:
+    columns = zip(
+        *([(column, place) for column in _columns_of(piece)] for piece, place in pieces), strict=True
+    )
+    return nest.transform(lambda *_: packing.rows_of(next(columns), room), pieces[0][0])
 
 
 def pack(rows: list[Any]) -> Payload:
@@ -88,14 +111,25 @@ def targets(most: int) -> Iterator[int]:
         target = min(target * 4, most)
 
 
+class _Rows:
+    def __init__(self, rows: Iterable[Any]) -> None:
+        self.rest = iter(rows)
+        self.put_back: list[Any] = []  # At most one for each worker.
+
+    def take(self, count: int) -> list[Any]:
+        taken, self.put_back = self.put_back, []
+        taken += islice(self.rest, count - len(taken))
+        return taken
+
+
 def _pieces_of(
-    rows: Iterable[Any], multiple: int, wanted: Iterator[int], most_rows: float
+    rows: _Rows, multiple: int, wanted: Iterator[int], most_rows: float
 ) -> Iterator[tuple[list[Any], bool, bool]]:
     """Lists that add up to about each target's bytes, each with whether it ends a chunk, and the rows.
 
     The first chunk is one piece, since a worker takes the columns' types from it.
     """
-    rows, step, scale = iter(rows), 1, Scale()
+    step, scale = 1, Scale()
     for number, target in enumerate(wanted):
         piece: list[Any] = []
         nbytes = 0
@@ -103,7 +137,7 @@ def _pieces_of(
             if number and len(piece) >= most_rows:
                 yield piece, False, False
                 piece = []
-            part = list(islice(rows, step * multiple))
+            part = rows.take(step * multiple)
             piece += part
             weight = scale.weigh(part)
             if weight > MAX_ROW_BYTES:
@@ -118,36 +152,50 @@ def _pieces_of(
 
 def lists_of(rows: Iterable[Any], multiple: int, wanted: Iterator[int]) -> Iterator[tuple[list[Any], bool]]:
     """Lists of about each target's bytes, each with whether it is the last."""
-    return ((piece, last) for piece, _, last in _pieces_of(rows, multiple, wanted, math.inf))
+    return ((piece, last) for piece, _, last in _pieces_of(_Rows(rows), multiple, wanted, math.inf))
 
 
 def of_rows(rows: Iterable[Any], form: Form, workers: int, chunk_bytes: int) -> Iterator[Chunk]:
     if form.as_rows:
         return (Chunk(len(part), part, last) for part, last in lists_of(rows, workers, targets(chunk_bytes)))
-    return _converted(_pieces_of(rows, workers, targets(chunk_bytes), _PIECE_ROWS * workers), form)
+    return _converted(_Rows(rows), form, workers, targets(chunk_bytes))
 
 
-def _converted(pieces: Iterable[tuple[list[Any], bool, bool]], form: Form) -> Iterator[Chunk]:
+def _converted(rows: _Rows, form: Form, workers: int, wanted: Iterator[int]) -> Iterator[Chunk]:
     """Small rows are converted a piece at a time, while they are in the processor's cache.
 
     A piece whose columns are of another kind starts a chunk of its own, for the worker to reconcile.
     """
     held: list[Any] = []
     sizes: list[int] = []
-    kinds = None
-    for piece, ends_chunk, last in pieces:
+    kinds: list[Any] = []
+    packer = None
+    for piece, ends_chunk, last in _pieces_of(rows, workers, wanted, _PIECE_ROWS * workers):
         if piece:
             content = from_rows.convert(piece, form)
-            before, kinds = kinds, [(path, arrays.kind_of(column)) for path, column in nest.leaves(content)]
+            before, kinds = kinds, _kinds(content)
             if held and kinds != before:
                 yield Chunk(sum(sizes), held, False, sizes)
                 held, sizes = [], []
             held.append(content)
             sizes.append(len(piece))
+            packer = Packer.like(piece[-1], content) if ends_chunk and not last else None
             piece.clear()  # Freeing them is cheaper now, too.
         if ends_chunk:
             yield Chunk(sum(sizes), held, last, sizes)
             held, sizes = [], []
+            yield from _packed(rows, packer, workers, wanted) if packer else ()
+
+
+def _packed(rows: _Rows, packer: Packer, workers: int, wanted: Iterator[int]) -> Iterator[Chunk]:
+    """For as long as the rows are alike."""
+    for target in wanted:
+        count = max(target // (packer.row_bytes + _ROW_BYTES) // workers, 1) * workers
+        packed, content, rows.put_back = packer.pack(rows.rest, count, workers)
+        if packed:
+            yield Chunk(packed, [content], False, [packed])
+        if packed < count:
+            return
 
 
 def of_arrow(
@@ -157,13 +205,20 @@ def of_arrow(
 
     from tfos_feed._columns import from_arrow
 
-    def cut(table: Any, last: bool) -> Chunk:
-        joined = [c.chunk(0) if c.num_chunks == 1 else c.combine_chunks() for c in table.columns]
-        content = {
+    def converted(columns: Iterable[Any]) -> Any:
+        return {
             name: from_arrow.convert(array, (name,), form.rules)
-            for name, array in zip(names, joined, strict=True)
+            for name, array in zip(names, columns, strict=True)
         }
-        return Chunk(len(table), [content], last, [len(table)])
+
+    def cut(table: Any, nbytes: int, last: bool) -> Chunk:
+        parts = table.to_batches()
+        if len(parts) == 1 or nbytes >= _PIECE_BYTES * len(parts) * len(names):
+            pieces = [converted(part.columns) for part in parts]
+            if all(_kinds(piece) == _kinds(pieces[0]) for piece in pieces[1:]):
+                return Chunk(len(table), pieces, last, list(map(len, parts)))
+        whole = converted(column.combine_chunks() for column in table.columns)
+        return Chunk(len(table), [whole], last, [len(table)])
 
     sizes_wanted = targets(chunk_bytes)
     target, nbytes = next(sizes_wanted), 0
@@ -174,14 +229,14 @@ def of_arrow(
         weights.append(np.broadcast_to(sum(map(from_arrow.row_bytes, batch.columns)), len(batch)))
         check_size(int(weights[-1].max()))
         nbytes += int(weights[-1].sum())
-        # A chunk is cut a little early, or late, to end where a batch does: joining two is a copy.
+        # A chunk is cut a little early, or late, to end where a batch does.
         while nbytes >= target * 3 // 4 and sum(map(len, held)) >= workers:
             table, sizes = pa.Table.from_batches(held), np.concatenate(weights)
             rows = len(table) - len(table) % workers
             if nbytes >= target * 3 // 2:
                 enough = int(np.searchsorted(np.cumsum(sizes), target)) + 1
                 rows = min(rows, enough + -enough % workers)
-            yield cut(table.slice(0, rows), last=False)
+            yield cut(table.slice(0, rows), min(nbytes, target), last=False)
             held, weights = list(filter(len, table.slice(rows).to_batches())), [sizes[rows:]]
             target, nbytes = next(sizes_wanted), int(sizes[rows:].sum())
-    yield cut(pa.Table.from_batches(held), last=True) if held else Chunk(0, [], last=True)
+    yield cut(pa.Table.from_batches(held), nbytes, last=True) if held else Chunk(0, [], last=True)

@@ -15,6 +15,7 @@ from tfos_feed._core.messages import Form, Mark, Name, Route
 from tfos_feed._feeder import chunks, task
 from tfos_feed._feeder.chunks import Chunk
 from tfos_feed._feeder.numbering import Numbering
+from tfos_feed._host import libc
 from tfos_feed._wire import calls, shared_memory, transport
 from tfos_feed._wire.rpc import Manager
 from tfos_feed._wire.shared_memory import Room
@@ -62,6 +63,7 @@ class _Unwanted(Exception):
 
 def _deal(route: Route, own: task.Task, source: Callable[[Numbering | None], Iterable[Chunk]]) -> None:
     """Returns when the nodes have accepted every row, or want no more."""
+    libc.reuse_freed_memory()
     with ExitStack() as stack:
         coordinator = stack.enter_context(Manager(route.coordinator, route.key, route.patience)).proxy(
             calls.Dealing

@@ -86,16 +86,16 @@ class FeedQueue(calls.FeedQueue):
                 caller().wait(self._changed, may_go_on)
             finally:
                 self._waiting -= Counter([run])
-            in_memory = self.inbox.place_for(run) == "memory"
-            return self.inbox.wants(run), self._memory.lend(last_stripe_bytes) if in_memory else None
+            return self.inbox.wants(run), self._memory.lend(last_stripe_bytes)
 
     def put(self, run: int, stripe: Stripe) -> bool:
         with self._changed:
-            self._memory.filled(stripe.payload)
-            place = self.inbox.place_for(run) if isinstance(stripe.payload, Payload) else "memory"
+            place = self.inbox.place_for(run) if stripe.payload else "memory"
+            if place == "memory":
+                self._memory.filled(stripe.payload)
             file = None if place == "memory" else next(self._files)
-        if file:
-            spool.append(file, stripe.payload)
+        if file:  # The feeder keeps its slot.
+            spool.append(file, self._memory.whole(stripe.payload))
             stripe = dataclasses.replace(stripe, payload=file)
         with self._changed:
             self._changed.notify_all()

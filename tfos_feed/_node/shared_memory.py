@@ -13,6 +13,7 @@ import weakref
 from tfos_feed._host import libc
 from tfos_feed._wire import calls
 from tfos_feed._wire.calls import Slot
+from tfos_feed._wire.frames import Payload
 from tfos_feed._wire.rpc import Caller, caller
 from tfos_feed._wire.shared_memory import Placed
 from tfos_feed._wire.transport import Descriptor
@@ -25,7 +26,7 @@ class SharedMemory(calls.Memory):
     def __init__(self, stripe_bytes: int = 0, most_bytes: int = 0) -> None:
         size = stripe_bytes * 3 // 2 + mmap.PAGESIZE  # A chunk may run over by half.
         size -= size % mmap.PAGESIZE
-        count = min(most_bytes // size, _MOST_SLOTS) if stripe_bytes >= _WORTH_A_SLOT else 0
+        count = min(most_bytes // stripe_bytes, _MOST_SLOTS) if stripe_bytes >= _WORTH_A_SLOT else 0
         # Last in, first out, so that few pages are ever touched. A closing connection adds to it without a lock.
         self._free: list[Slot] = []
         self._lent: dict[Caller, Slot | None] = {}
@@ -34,6 +35,7 @@ class SharedMemory(calls.Memory):
             weakref.finalize(self, os.close, descriptor)
             with contextlib.suppress(OSError):
                 os.ftruncate(descriptor, count * size)
+                self._view = memoryview(mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ))
                 self._free = [(start, start + size) for start in range(0, count * size, size)]
 
     def lend(self, last_stripe_bytes: int) -> Slot | None:
@@ -48,6 +50,9 @@ class SharedMemory(calls.Memory):
     def filled(self, payload: object) -> None:
         if isinstance(payload, Placed):
             self._lent[caller()] = None
+
+    def whole(self, payload: Payload | Placed) -> Payload:
+        return payload.whole(self._view) if isinstance(payload, Placed) else payload
 
     def take_back(self, slot: Slot | None) -> None:
         if slot:

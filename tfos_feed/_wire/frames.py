@@ -44,7 +44,15 @@ def write(send: Callable[[Buffer], object], message: Any) -> None:
 
 def read(read_into: Callable[[memoryview], int | None]) -> Any:
     total, count = _HEADER.unpack(read_exactly(read_into, _HEADER.size))
-    body = read_exactly(read_into, total)
+    return _parsed(read_exactly(read_into, total), count)
+
+
+def first_in(memory: memoryview) -> Any:
+    """Its large buffers are views of the memory."""
+    return _parsed(memory[_HEADER.size :], _HEADER.unpack_from(memory)[1])
+
+
+def _parsed(body: memoryview, count: int) -> Any:
     parts, start = [], 0
     for size in (8 * count, *struct.unpack_from(f"!{count}Q", body)):
         parts.append(body[start : start + size])

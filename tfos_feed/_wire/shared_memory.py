@@ -45,10 +45,14 @@ class Placed:
     places: dict[int, slice]  # By the number of the part.
     rest: Payload
 
+    def whole(self, memory: memoryview) -> Payload:
+        return Payload(
+            *(memory[self.places[n]] if n in self.places else p for n, p in enumerate(self.rest.parts))
+        )
+
     def open(self, memory: memoryview) -> Any:
         """From memory that is not writable, by which a column knows that it has to copy its values."""
-        parts = (memory[self.places[n]] if n in self.places else p for n, p in enumerate(self.rest.parts))
-        return Payload(*parts).open()
+        return self.whole(memory).open()
 
 
 class Room:
@@ -61,19 +65,23 @@ class Room:
     def takes(self, nbytes: int) -> bool:
         return LARGE <= nbytes <= self._slot[1] - self._next
 
+    def empty(self, shape: tuple[int, ...], dtype: "np.dtype") -> "np.ndarray":
+        import numpy as np
+
+        nbytes = math.prod(shape) * dtype.itemsize
+        if self._memory is None or dtype.kind not in "biufc" or not self.takes(nbytes):
+            return np.empty(shape, dtype)
+        place = slice(self._next, self._next + nbytes)
+        out = np.frombuffer(self._memory[place], dtype).reshape(shape)
+        self._places[_address(out)] = place
+        self._next += nbytes + -nbytes % _ALIGN
+        return out
+
     def join(self, parts: Sequence["np.ndarray"], dtype: Any = None) -> "np.ndarray":
         import numpy as np
 
-        dtype = np.dtype(parts[0].dtype if dtype is None else dtype)
         shape = sum(map(len, parts)), *parts[0].shape[1:]
-        nbytes = math.prod(shape) * dtype.itemsize
-        if self._memory is not None and dtype.kind in "biufc" and self.takes(nbytes):
-            place = slice(self._next, self._next + nbytes)
-            out = np.frombuffer(self._memory[place], dtype).reshape(shape)
-            self._places[_address(out)] = place
-            self._next += nbytes + -nbytes % _ALIGN
-        else:
-            out = np.empty(shape, dtype)
+        out = self.empty(shape, np.dtype(parts[0].dtype if dtype is None else dtype))
         return np.concatenate(parts, out=out, casting="unsafe")
 
     def refer(self, payload: Payload) -> Payload | Placed:

@@ -1,5 +1,6 @@
 """Messages in a file on the node's disk. A spool lives no longer than its node."""
 
+import mmap
 import os
 import socket
 from collections.abc import Iterator
@@ -25,3 +26,9 @@ def read(spool: str) -> Iterator[Any]:
     with open(spool, "rb") as file:
         while file.peek(1):
             yield frames.read(file.readinto)
+
+
+def mapped(spool: str) -> Any:
+    """The first message. Its large buffers are read as far as they are used, and cannot be written to."""
+    with open(spool, "rb") as file:
+        return frames.first_in(memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)))

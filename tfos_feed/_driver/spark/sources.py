@@ -87,8 +87,7 @@ class FrameSource:
         key = task.route, task.form
         if key not in self._planned:
             picks = schema.picks(self._fields, task.form)
-            frame, columns = picked(self._frame, picks)
-            feeding = frame.select(columns).mapInArrow(
+            feeding = _only(self._frame, picks).mapInArrow(
                 partial(feed_arrow, *key, [pick.name for pick in picks]), "none int"
             )
             # One planned RDD serves every pass, so that a shuffle upstream runs once.
@@ -151,6 +150,17 @@ def picked(frame: Any, picks: Sequence[schema.Pick]) -> tuple[Any, list[Any]]:
     """The rows under plain names, and what is picked as columns of those."""
     columns = [_inside(_column(pick.position), pick.steps).alias(f"p{n}") for n, pick in enumerate(picks)]
     return _plainly_named(frame), columns
+
+
+def _only(frame: Any, picks: Sequence[schema.Pick]) -> Any:
+    """Under their own names where those will do, since renaming makes Spark copy every row."""
+    names = frame.columns
+    own = [names[pick.position] for pick in picks if not pick.steps]
+    are_plain = all(map(str.isidentifier, names)) and len(set(map(str.lower, names))) == len(names)
+    if are_plain and len(set(own)) == len(picks):
+        return frame.select(own)
+    frame, columns = picked(frame, picks)
+    return frame.select(columns)
 
 
 def _inside(column: Any, steps: tuple[schema.Step, ...]) -> Any:

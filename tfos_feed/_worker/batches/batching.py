@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
+from operator import itemgetter
 
 from tfos_feed._columns import arrays
 from tfos_feed._columns.shaping import Block
@@ -42,7 +43,7 @@ def batches(
         while count:
             block = waiting[0]
             end = min(start + count, len(block[0]))
-            parts.append([column[start:end] for column in block])
+            parts.append(list(map(itemgetter(slice(start, end)), block)))
             count, start = count - (end - start), end
             if end == len(block[0]):
                 waiting.popleft()

@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import os
 import tempfile
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -19,6 +19,7 @@ from tfos_feed._worker.batches.batching import Paths, join
 _FAN_OUT = 64
 _MOST_PARTS = 8
 _KEYS = 1 << 62
+_OPENING_BYTES = 128 << 10  # Opening a stripe takes about as long as sorting so many.
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,11 @@ class Space:
     memory: int
     folder: str
     tick: Callable[[], object] = lambda: None  # Tells of progress.
+
+    @property
+    def load(self) -> int:
+        """The bytes that are sorted at once. Rows are held twice while they are moved."""
+        return self.memory // 2
 
 
 class _Slots:
@@ -104,19 +110,38 @@ def fully_shuffled(
     return (block[:-1] for block in by_last_column(keyed, lambda: [*paths(), ()], rows, range(_KEYS), space))
 
 
+def sweeps_for(stripe_bytes: Sequence[int], fixed_bytes: int, space: Space) -> int:
+    """Each sweep opens every stripe. Where that costs more than its rows do, sorting through files is quicker."""
+    wanted = space.load * 3 // 4
+    pays = len(stripe_bytes) * (fixed_bytes + _OPENING_BYTES) <= wanted
+    return sum(stripe_bytes) // wanted + 1 if pays else 1
+
+
+def in_sweeps(
+    read: Callable[[range], Iterable[Block]], paths: Paths, keys: range, sweeps: int, space: Space
+) -> Iterator[Block]:
+    """Sorts rows that have these keys in their last column, and that can be `read` a range of keys at a time."""
+    rows = len(keys) // sweeps + 1
+    for start in range(0, len(keys), rows):
+        own = keys[start : start + rows]
+        span = range(own[0], own[-1] + 1)
+        yield from by_last_column(read(span), paths, len(own), span, space)
+
+
 def by_last_column(
     blocks: Iterable[Block], paths: Paths, rows: int, keys: range, space: Space
 ) -> Iterator[Block]:
     """Sorts in bounded memory: keys are evenly spread, so each part of their range is a file, sorted in its turn."""
-    room = space.memory // 2  # Rows are held twice while they are moved.
-    loads = _loads(blocks, paths, room)
-    load, nbytes = next(loads)
+    loads = _loads(blocks, paths, space.load)
+    load, nbytes = next(loads, ([], 0))
+    if not load:
+        return
     if len(load[0]) >= rows or len(keys) == 1:
         for each, _ in itertools.chain([(load, 0)], loads):
             order = np.argsort(each[-1])
             yield [column[order] for column in each]
         return
-    parts = min(max(3 * nbytes * rows // len(load[0]) // room // 2 + 1, 2), _FAN_OUT)
+    parts = min(max(3 * nbytes * rows // len(load[0]) // space.load // 2 + 1, 2), _FAN_OUT)
     width, counts = -(-len(keys) // parts), np.zeros(parts, np.int64)
     with tempfile.TemporaryDirectory(dir=space.folder) as scratch:
         files = [os.path.join(scratch, str(number)) for number in range(parts)]
@@ -151,7 +176,8 @@ def _loads(blocks: Iterable[Block], paths: Paths, room: int) -> Iterator[tuple[B
             nbytes = 0
         held.append(block)
         nbytes += size
-    yield _taken(held, paths), nbytes
+    if held:
+        yield _taken(held, paths), nbytes
 
 
 def _taken(held: list[Block], paths: Paths) -> Block:

@@ -186,10 +186,15 @@ def _batches(
 
     space = shuffling.Space(max(link.briefing.queue_bytes, _SHUFFLE_MEMORY), link.setup.folder, link.tick)
     if place and (shuffle := place.shuffle) and share.totals:
-        total = place.skip + sum(share.totals)
-        if not place.resumes:
+        places = range(place.skip, total := place.skip + sum(share.totals))
+        if shuffle.lanes and not place.resumes:
             blocks = ([*block[:-1], order.in_later_epoch(shuffle, total, block[-1])] for block in blocks)
-        blocks = shuffling.by_last_column(blocks, paths, share.totals[rank], range(place.skip, total), space)
+            blocks = shuffling.by_last_column(blocks, paths, share.totals[rank], places, space)
+        else:
+            own, sweeps = places[rank :: len(share.totals)], shuffling.sweeps_for(*share.kept_sizes(), space)
+            blocks = shuffling.in_sweeps(
+                lambda ids: _with_ids(share.kept_stripes(ids), shaped), paths, own, sweeps, space
+            )
     elif request.shuffle:
         rng = np.random.default_rng(None if request.seed is None else [request.seed, rank, position.epoch])
         if share.kept_as and share.totals:

@@ -6,10 +6,12 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from tfos_feed._columns import packing
 from tfos_feed._core import nest
 from tfos_feed._core.inbox import Item
 from tfos_feed._core.messages import Form, Totals
 from tfos_feed._wire import spool
+from tfos_feed._wire.frames import LARGE
 from tfos_feed._wire.shared_memory import Placed
 from tfos_feed._worker.link import Link
 
@@ -18,14 +20,21 @@ class Interrupted(Exception):
     """The worker is no longer in the pass."""
 
 
-def _open(link: Link, item: Item) -> Any:
-    payload, skip = item.payload, item.skip
-    if isinstance(payload, str):
-        try:
-            [payload] = spool.read(payload)
-        except FileNotFoundError:
-            raise Interrupted from None
+def _payload(item: Item, mapped: bool) -> Any:
+    if not isinstance(item.payload, str):
+        return item.payload
+    try:
+        [payload] = [spool.mapped(item.payload)] if mapped else spool.read(item.payload)
+    except FileNotFoundError:
+        raise Interrupted from None
+    return payload
+
+
+def _open(link: Link, item: Item, ids: range | None = None) -> Any:
+    payload, skip = _payload(item, mapped=ids is not None), item.skip
     stripe = payload.open(link.shared_memory) if isinstance(payload, Placed) else payload.open()
+    if isinstance(stripe, packing.Sorted):
+        return stripe.part(skip, ids)
     if not skip:
         return stripe
     return (
@@ -49,12 +58,7 @@ class Share:
     def stripes(self, wanted: Callable[[], bool] = lambda: True) -> Iterator[Any]:
         """From the start. A reader that is no longer `wanted` is interrupted before it takes from another."""
         if self.kept_as:
-            items = self._link.feed.kept(self.kept_as)
-            if items is None:
-                raise Interrupted
-            for item in items:
-                self._link.tick()
-                yield _open(self._link, item)
+            yield from self.kept_stripes()
             return
         index = 0
         while True:
@@ -70,6 +74,26 @@ class Share:
                     self._head.popleft()
                     self._forgotten += 1
             yield stripe
+
+    def kept_stripes(self, ids: range | None = None) -> Iterator[Any]:
+        """With `ids`, only those rows of a shuffle."""
+        for item in self._kept():
+            self._link.tick()
+            stripe = _open(self._link, item, ids)
+            if ids is None or len(stripe["ids"]):
+                yield stripe
+
+    def kept_sizes(self) -> tuple[list[int], int]:
+        """The bytes of each stripe, and about how many of those are read however few of its rows are."""
+        items = self._kept()
+        parts = _payload(max(items, key=lambda item: item.nbytes), mapped=True).parts if items else [b""]
+        return [item.nbytes for item in items], len(parts[0]) + LARGE * len(parts)
+
+    def _kept(self) -> list[Item]:
+        assert self.kept_as
+        if (items := self._link.feed.kept(self.kept_as)) is None:
+            raise Interrupted
+        return items
 
     def wait_until_whole(self) -> int | None:
         """Its rows are then read from the node's files. If they went by place, returns the place of the first."""

@@ -189,6 +189,8 @@ class BatchLayout:
         for place, layout in enumerate(layouts):
             groups.setdefault(layout.group or place, []).append((place, layout))
         self._groups = list(groups.values())
+        made = [place for group in self._groups for place, _ in group]
+        self._order = sorted(range(len(made)), key=made.__getitem__)
         self.types = [kind for group in self._groups for kind in group[0][1].types]
 
     @classmethod
@@ -210,18 +212,18 @@ class BatchLayout:
 
     def tensors(self, made: list[Any]) -> list[Any]:
         """A tensor for each column, from the tensors that `arrays` has become."""
-        given, tensors = iter(made), {}
+        given, tensors = iter(made), []
         for group in self._groups:
-            place, first = group[0]
+            _, first = group[0]
             if len(group) == 1:
-                tensors[place] = first.tensor(given)
+                tensors.append(first.tensor(given))
                 continue
             if first.text:
                 rows = tf.raw_ops.Split(axis=0, value=_strings(given), num_split=len(group))
             else:
                 rows = tf.raw_ops.Unpack(value=_shaped(next(given), len(group), None), num=len(group))
-            tensors.update({place: row for (place, _), row in zip(group, rows, strict=True)})
-        return [tensors[place] for place in sorted(tensors)]
+            tensors += rows
+        return [tensors[place] for place in self._order]
 
 
 def as_tensor(column: Column, path: Path) -> Any:
