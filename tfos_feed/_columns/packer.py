@@ -70,9 +70,8 @@ class Packer:
             dtype = np.dtype(np.uint8) if steps[-1].action is _Action.BYTE else like.dtype
             nbytes = count * like.size * dtype.itemsize
             yield free[:nbytes].view(dtype).reshape(count, *like.shape[1:])
-            free = free[
-                nbytes + -nbytes % _ALIGN + _ALIGN :
-            ]  # Columns must not all compete for one cache set.
+            # With a gap, so that the columns do not all compete for one cache set.
+            free = free[nbytes + -nbytes % _ALIGN + _ALIGN :]
 
 
 def _steps(value: Any, path: Path, column: np.ndarray) -> tuple[_Step, ...] | None:
