@@ -3,6 +3,7 @@
 Arguments choose rows of the feed's table, from 0.
 """
 
+import contextlib
 import sys
 from collections import Counter
 from collections.abc import Callable
@@ -17,13 +18,22 @@ from tfos_feed import TFCluster
 RUNS = 4
 
 
-def seconds_so_far(processes: dict[str, list[psutil.Process]]) -> Counter[str]:
-    seconds = Counter({"Idle": psutil.cpu_times().idle})
-    for kind, group in processes.items():
-        for times in map(psutil.Process.cpu_times, group):
-            seconds[kind] += times.user + times.system
-            seconds["Of all that, in the kernel"] += times.system
-    return seconds
+def seconds_of(job: Callable[[], object], cluster: Any) -> Counter[str]:
+    def so_far() -> Counter[tuple[str, int]]:
+        seconds = Counter({("Idle", 0): psutil.cpu_times().idle})
+        for kind, group in common.processes(cluster).items():
+            for process in group:
+                with contextlib.suppress(psutil.NoSuchProcess):  # Spark ends its idle Python workers.
+                    times = process.cpu_times()
+                    seconds[kind, process.pid] = times.user + times.system
+                    seconds["Of all that, in the kernel", process.pid] = times.system
+        return seconds
+
+    before, spent = so_far(), Counter[str]()
+    job()
+    for (kind, _), seconds in (so_far() - before).items():
+        spent[kind] += seconds
+    return spent
 
 
 def measure(spark: Any, shape: Shape, data: Any) -> dict[str, Counter[str]]:
@@ -34,12 +44,9 @@ def measure(spark: Any, shape: Shape, data: Any) -> dict[str, Counter[str]]:
         }
         for job in jobs.values():
             job()
-        processes = common.processes(cluster)
         spent = {name: Counter[str]() for name in jobs}
         for name, job in [*jobs.items()] * RUNS:
-            spent[name].subtract(seconds_so_far(processes))
-            job()
-            spent[name].update(seconds_so_far(processes))
+            spent[name].update(seconds_of(job, cluster))
     return spent
 
 
