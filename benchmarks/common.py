@@ -71,14 +71,16 @@ def processes(cluster: Any) -> dict[str, list[psutil.Process]]:
 
 
 def seconds_each(*jobs: Callable[[], object], at_least: float = SECONDS) -> list[float]:
-    """For each job, the median of three timings of so many seconds. The jobs take turns, after a warm-up."""
+    """For each job, the median of three timings of so many seconds, after a warm-up.
 
-    def timing(job: Callable[[], object]) -> float:
-        began, runs = time.monotonic(), 0
-        while time.monotonic() - began < at_least:
-            job()
-            runs += 1
-        return (time.monotonic() - began) / runs
+    Within a timing the jobs take turns run by run, so that a slow spell of the machine hits all of them alike.
+    """
+
+    def timings() -> list[float]:
+        runs: list[list[float]] = [[] for _ in jobs]
+        while (least := min(spent := list(map(sum, runs)))) < at_least:
+            runs[spent.index(least)].append(once(jobs[spent.index(least)]))
+        return list(map(statistics.mean, runs))
 
     def once(job: Callable[[], object]) -> float:
         began = time.monotonic()
@@ -87,10 +89,7 @@ def seconds_each(*jobs: Callable[[], object], at_least: float = SECONDS) -> list
 
     if min(first := list(map(once, jobs))) > LONG_SECONDS:
         return first
-    return [
-        statistics.median(each)
-        for each in zip(*([timing(job) for job in jobs] for _ in range(REPEATS)), strict=True)
-    ]
+    return list(map(statistics.median, zip(*(timings() for _ in range(REPEATS)), strict=True)))
 
 
 def print_table(head: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
