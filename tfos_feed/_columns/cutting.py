@@ -19,7 +19,9 @@ def batches(column: Column, count: int, pad: int | bool | None, path: Path) -> I
     size = len(column) // count
     starts = range(0, len(column), size)
     match column:
-        case _ if pad:
+        case Ragged(items=np.ndarray()) if type(pad) is int and column.lengths.max() <= pad:
+            return batches(arrays.pad(column, pad, path), count, None, path)
+        case _ if pad:  # To each batch's longest row; or a row is too long, and its own batch has the error.
             return (arrays.plain(arrays.pad(column[at : at + size], pad, path)) for at in starts)
         case np.ndarray():
             return iter(owned(column).reshape(count, size, *column.shape[1:]))

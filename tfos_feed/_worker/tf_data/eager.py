@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -19,17 +20,19 @@ def joined(parts: Sequence[np.ndarray], kind: Any) -> Any:
     memory = np.empty(math.prod(shape) * dtype.itemsize + _ALIGN, np.uint8)
     own = np.ndarray(shape, dtype, memory, -memory.ctypes.data % _ALIGN)
     np.concatenate(parts, out=own)
-    return _tensor(own, kind)
+    return next(tensors([own], kind))
 
 
-def _tensor(array: np.ndarray, kind: Any) -> Any:
+def tensors(arrays: Iterable[np.ndarray], kind: Any) -> Iterator[Any]:
+    """Each is made when its turn comes, on the device that is current now."""
     context.ensure_initialized()
-    return tf.__internal__.EagerTensor(array, context.context().device_name, kind.as_datatype_enum)
+    device = context.context().device_name
+    return map(tf.__internal__.EagerTensor, arrays, repeat(device), repeat(kind.as_datatype_enum))
 
 
 def constants(made: Iterable[np.ndarray], types: Iterable[Any]) -> Iterator[Any]:
     for array, kind in zip(made, types, strict=False):
-        yield _tensor(array, kind) if array.dtype == OBJECT else joined([array], kind)
+        yield next(tensors([array], kind)) if array.dtype == OBJECT else joined([array], kind)
 
 
 def split(tensor: Any, bounds: np.ndarray) -> list[Any]:

@@ -7,7 +7,7 @@ bundle crosses at once and is split there, since a tensor from an op costs a thi
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import pairwise, repeat
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -150,9 +150,7 @@ class Layout:
     def split(self, column: Column, bounds: np.ndarray) -> Iterable[Any]:
         """A tensor of the rows between each bound and the next."""
         if cutting.is_binary(column) and not (self.text or self.varying or self.inner):
-            return eager.constants(
-                cutting.batches(column, len(bounds) - 1, None, self.path), repeat(tf.string)
-            )
+            return eager.tensors(cutting.batches(column, len(bounds) - 1, None, self.path), tf.string)
         if len(bounds) == 2:
             return [_whole(self, column)]
         if self.pad is True or (self.pad and self.varying > 1):  # To each batch's longest row, however long.
