@@ -35,8 +35,8 @@ def seen_in_batches(frame, columns=1):
 
 
 def test_batches_are_small_for_the_feed_alone(spark, images):
-    assert seen_in_batches(images) == [40, 40, 20]
-    assert seen_in_batches(images, columns=16) == [80, 20]
+    assert seen_in_batches(images) == [20] * 5
+    assert seen_in_batches(images, columns=16) == [40, 40, 20]
     assert spark.conf.get(SETTING, None) is None
 
 
@@ -54,8 +54,8 @@ def test_a_function_upstream_keeps_sparks_batches(images):
 
 
 def test_the_sessions_other_settings_reach_the_task(spark, images):
-    spark.conf.set(rows := "spark.sql.execution.arrow.maxRecordsPerBatch", 30)
+    spark.conf.set(rows := "spark.sql.execution.arrow.maxRecordsPerBatch", 15)
     try:
-        assert seen_in_batches(images) == [30, 30, 30, 10]
+        assert seen_in_batches(images) == [15] * 6 + [10]
     finally:
         spark.conf.unset(rows)

@@ -1,5 +1,6 @@
 """The compiled loops give what the package gives without them."""
 
+import itertools
 import os
 import platform
 import random
@@ -200,9 +201,11 @@ def test_offsets_beyond_the_items_are_refused(offsets):
     for call in [
         lambda: compiled.speedups.views(items, offsets),
         lambda: compiled.speedups.texts(items, offsets, True),
-        lambda: compiled.speedups.gather(items, offsets, first, np.empty(6, np.uint8)),
-        lambda: compiled.speedups.gather(items, np.array([0, 5]), offsets, np.empty(10, np.uint8)),
-        lambda: compiled.speedups.measure(np.array([0, 5]), offsets, np.zeros(3, np.int32)),
+        lambda: compiled.speedups.gather([(offsets, items, first)], np.empty(6, np.uint8), False),
+        lambda: compiled.speedups.gather([(np.array([0, 5]), items, offsets)], np.empty(10, np.uint8), True),
+        lambda: compiled.speedups.gather([(None, items, offsets)], np.empty(1, np.uint8), False),
+        lambda: compiled.speedups.measure([(np.array([0, 5]), items, offsets)], np.zeros(3, np.int32)),
+        lambda: compiled.speedups.measure([(offsets, items, slice(None))], np.zeros(2, np.int32)),
         lambda: compiled.speedups.spread(items, offsets, np.empty((2, 2), np.uint8)),
     ]:
         with pytest.raises(ValueError, match="offsets"):
@@ -213,23 +216,25 @@ def test_offsets_beyond_the_items_are_refused(offsets):
     st.integers(0, 2**32),
     st.sampled_from([3, 40, 3000]),
     st.sampled_from(["u1", "f8"]),
-    st.sampled_from([-1, 0, 77]),
+    st.booleans(),
+    st.lists(st.slices(12) | st.lists(st.integers(0, 11)).map(lambda rows: np.array(rows, int)), max_size=4),
 )
-def test_rows_are_gathered_with_their_checksum_and_nothing_else_is_written(seed, longest, dtype, checksum):
-    rng = np.random.default_rng(seed)
-    offsets = offsets_for(rng.integers(longest, size=12)).astype(rng.choice(["i4", "i8"]))
-    values, rows = rng.integers(1, 256, offsets[-1]).astype(dtype), rng.integers(12, size=rng.integers(20))
-    expected = np.concatenate([values[:0], *(values[offsets[n] : offsets[n + 1]] for n in rows)])
-    ends, memory = (
-        np.full(len(rows) + 1, start := rng.integers(70), offsets.dtype),
-        np.zeros(len(expected) + 150, dtype),
-    )
-    compiled.speedups.measure(offsets, rows, ends)
-    assert np.diff(ends).tolist() == np.diff(offsets)[rows].tolist()
-    found = compiled.speedups.gather(values, offsets, rows, memory[start : ends[-1]], checksum)
+def test_rows_are_gathered_with_their_checksum_and_nothing_else_is_written(
+    seed, longest, dtype, streams, chosen
+):
+    rng, pieces, rows = np.random.default_rng(seed), [], []
+    for place in chosen:
+        offsets = offsets_for(rng.integers(longest, size=12)).astype(rng.choice(["i4", "i8"]))
+        values = rng.integers(1, 256, offsets[-1]).astype(dtype)
+        pieces.append((offsets, values, place))
+        rows += [values[offsets[n] : offsets[n + 1]] for n in np.arange(12)[place]]
+    expected, start = np.concatenate([np.empty(0, dtype), *rows]), rng.integers(70)
+    ends, memory = np.full(len(rows) + 1, 9, rng.choice(["i4", "i8"])), np.zeros(len(expected) + 150, dtype)
+    compiled.speedups.measure(pieces, ends)
+    assert ends.tolist() == [0, *itertools.accumulate(map(len, rows))]
+    found = compiled.speedups.gather(pieces, memory[start:][: len(expected)], streams)
     assert memory.tolist() == [0] * start + expected.tolist() + [0] * (150 - start)
-    takes_it = checksum >= 0 and CAN_STREAM
-    assert found == (google_crc32c.extend(checksum, expected.tobytes()) if takes_it else -1)
+    assert found == (google_crc32c.value(expected.tobytes()) if streams and CAN_STREAM else None)
 
 
 @given(st.lists(st.text()) | st.lists(st.text(st.characters(max_codepoint=127))))

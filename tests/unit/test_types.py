@@ -16,7 +16,7 @@ from pyspark.sql import Row
 from values import same, unbatch
 
 from tfos_feed import DataError, testing
-from tfos_feed._columns import arrays, from_rows
+from tfos_feed._columns import arrays, from_arrow, from_rows
 from tfos_feed._columns.request import Request
 from tfos_feed._columns.shaping import Shaper
 from tfos_feed._core import dealing
@@ -303,8 +303,36 @@ def test_memory_is_bounded_whatever_the_sizes_of_arrow_batches(sizes, workers):
     arrow = [pa.record_batch([np.arange(*pair)], ["x"]) for pair in itertools.pairwise(ends)]
     *whole, last = made = list(chunks.of_arrow(arrow, ["x"], Form(), workers, 800))
     assert [n for chunk in made for piece in chunk.content for n in piece["x"]] == list(range(ends[-1]))
-    assert last.last and last.rows < 75
+    assert last.last and last.rows < 100
     assert all(not c.last and c.rows % workers == 0 and 75 - workers < c.rows < 150 for c in whole)
+
+
+def test_small_arrow_batches_fill_a_chunk():
+    arrow = [pa.record_batch({"x": np.arange(10)})] * 25
+    assert [chunk.rows for chunk in chunks.of_arrow(arrow, ["x"], Form(), 2, 800)] == [90, 90, 70]
+
+
+@pytest.mark.parametrize("as_rows", [False, True])
+def test_an_rdds_chunks_stay_below_the_size_that_takes_fresh_pages(as_rows):
+    rows = itertools.repeat(np.zeros(1 << 16, np.uint8), 1500)
+    most = max(chunk.rows for chunk in chunks.of_rows(rows, Form(as_rows=as_rows), 2, 30 << 20))
+    assert 15 << 20 < most << 16 <= 20 << 20
+
+
+@given(
+    st.lists(st.none() | st.lists(st.none() | st.text("ab"), max_size=4), min_size=1, max_size=8),
+    st.integers(0, 7),
+)
+def test_a_rows_size_follows_its_values_however_they_are_nested_and_sliced(rows, start):
+    texts = pa.array(rows, pa.list_(pa.string()))
+    flags = pa.array([[True] * len(row or ()) for row in rows], pa.list_(pa.bool_()))
+    maps = pa.array(
+        [[(n, 0.5) for n in range(len(row or ()))] for row in rows], pa.map_(pa.int32(), pa.float64())
+    )
+    batch = pa.record_batch({"x": pa.StructArray.from_arrays([texts, flags], "ab"), "y": maps}).slice(start)
+    expected = [24 + sum(len(text or "") + 8 + 1 + 12 for text in row or ()) for row in rows[start:]]
+    assert sum(map(from_arrow.row_bytes, batch.columns)).tolist() == expected
+    assert from_arrow.total_bytes(batch) == sum(expected)
 
 
 def test_after_a_small_first_chunk_rows_that_have_come_are_dealt_at_once():

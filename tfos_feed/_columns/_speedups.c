@@ -36,6 +36,11 @@ static inline npy_int64 at(Numbers numbers, npy_intp n) {
     return numbers.is_wide ? ((npy_int64 *)numbers.data)[n] : ((npy_int32 *)numbers.data)[n];
 }
 
+static inline void put(Numbers numbers, npy_intp n, npy_int64 value) {
+    if (numbers.is_wide) ((npy_int64 *)numbers.data)[n] = value;
+    else ((npy_int32 *)numbers.data)[n] = (npy_int32)value;
+}
+
 /* Items of one size, one after another. */
 typedef struct {
     char *data;
@@ -58,9 +63,11 @@ static inline int lies_in(npy_int64 start, npy_int64 end, npy_int64 count) {
     return 0 <= start && start <= end && end <= count;
 }
 
-/* Long rows come from memory that no cache holds. A hint about any address is harmless. */
+/* Long rows come from memory that no cache holds, and are read once: they should not push Spark's buffers out.
+
+A hint about any address is harmless. */
 static inline void fetch(const char *from, npy_intp ahead, npy_intp size) {
-    for (npy_intp n = 0; n < size && n < AHEAD; n += LINE) __builtin_prefetch((char *)((npy_uintp)from + ahead + n), 0, 2);
+    for (npy_intp n = 0; n < size && n < AHEAD; n += LINE) __builtin_prefetch((char *)((npy_uintp)from + ahead + n), 0, 0);
 }
 
 static PyObject *misfit(void) { return PyErr_Format(PyExc_ValueError, "The offsets do not lie among the items."); }
@@ -131,54 +138,92 @@ static PyObject *texts(PyObject *module, PyObject *arguments) {
     return result;
 }
 
+/* Some rows of a column: those in a slice, or those with the `numbers`. */
+typedef struct {
+    Numbers offsets, numbers; /* Either may have no data. */
+    Items values;
+    Py_ssize_t rows, count, first, step;
+} Piece;
+
+static int as_piece(PyObject *pieces, Py_ssize_t n, Piece *piece) {
+    PyObject *given = PyList_GET_ITEM(pieces, n), *offsets, *chosen;
+    Py_ssize_t stop;
+    *piece = (Piece){{NULL}};
+    if (!PyArg_ParseTuple(given, "OO&O", &offsets, as_items, &piece->values, &chosen)) return 0;
+    if (offsets != Py_None && !as_numbers(offsets, &piece->offsets)) return 0;
+    piece->rows = offsets == Py_None ? piece->values.count : piece->offsets.size - 1;
+    if (piece->rows < 0) return misfit(), 0;
+    if (!PySlice_Check(chosen)) return as_numbers(chosen, &piece->numbers) && (piece->count = piece->numbers.size, 1);
+    return !PySlice_GetIndicesEx(chosen, piece->rows, &piece->first, &stop, &piece->step, &piece->count);
+}
+
+/* Where the values of the n-th chosen row lie, if they lie among the piece's. */
+static inline int find(const Piece *piece, npy_intp n, npy_int64 *start, npy_int64 *end) {
+    npy_int64 row = piece->numbers.data ? at(piece->numbers, n) : piece->first + n * piece->step;
+    if ((npy_uint64)row >= (npy_uint64)piece->rows) return 0;
+    *start = piece->offsets.data ? at(piece->offsets, row) : row;
+    *end = piece->offsets.data ? at(piece->offsets, row + 1) : row + 1;
+    return lies_in(*start, *end, piece->values.count);
+}
+
 static PyObject *measure(PyObject *module, PyObject *arguments) {
-    Numbers offsets, rows, out;
-    if (!PyArg_ParseTuple(arguments, "O&O&O&", as_numbers, &offsets, as_numbers, &rows, as_numbers, &out)) return NULL;
-    if (!out.is_writeable || out.size != rows.size + 1 || at(out, 0) < 0) return misfit();
-    npy_int64 total = at(out, 0), most = out.is_wide ? NPY_MAX_INT64 : NPY_MAX_INT32;
-    for (npy_intp n = 0; n < rows.size; n++) {
-        npy_int64 row = at(rows, n);
-        if (row < 0 || row >= offsets.size - 1) return misfit();
-        npy_int64 start = at(offsets, row), end = at(offsets, row + 1);
-        if (start < 0 || end < start || end - start > most - total) return misfit();
-        total += end - start;
-        if (out.is_wide) ((npy_int64 *)out.data)[n + 1] = total;
-        else ((npy_int32 *)out.data)[n + 1] = (npy_int32)total;
+    PyObject *pieces;
+    Numbers given;
+    if (!PyArg_ParseTuple(arguments, "O!O&", &PyList_Type, &pieces, as_numbers, &given)) return NULL;
+    const Numbers out = given;
+    if (!out.is_writeable || !out.size) return misfit();
+    npy_int64 total = 0, most = out.is_wide ? NPY_MAX_INT64 : NPY_MAX_INT32, start, end;
+    npy_intp done = 0;
+    put(out, 0, 0);
+    for (Py_ssize_t number = 0; number < PyList_GET_SIZE(pieces); number++) {
+        Piece parsed;
+        if (!as_piece(pieces, number, &parsed)) return NULL;
+        const Piece piece = parsed;
+        if (piece.count >= out.size - done) return misfit();
+        for (npy_intp n = 0; n < piece.count; n++) {
+            if (!find(&piece, n, &start, &end) || end - start > most - total) return misfit();
+            put(out, ++done, total += end - start);
+        }
     }
-    Py_RETURN_NONE;
+    return done == out.size - 1 ? Py_NewRef(Py_None) : misfit();
+}
+
+/* Returns how much room is left after `to`, or -1 if a row does not fit. */
+static inline npy_intp copy_rows(const Piece piece, char *to, npy_intp room, Stream *stream) {
+    npy_intp width = piece.values.width, have = piece.values.count * width;
+    npy_int64 start, end;
+    for (npy_intp n = 0; n < piece.count; n++) {
+        if (stream && n + ROWS_AHEAD < piece.count && find(&piece, n + ROWS_AHEAD, &start, &end))
+            fetch(piece.values.data, start * width, (end - start) * width);
+        if (!find(&piece, n, &start, &end) || (end - start) * width > room) return -1;
+        npy_intp from = start * width, size = (end - start) * width;
+        if (stream) stream_write(stream, piece.values.data + from, size);
+        else if (size <= SHORT && room >= SHORT && have - from >= SHORT) memcpy(to, piece.values.data + from, SHORT);
+        else memcpy(to, piece.values.data + from, size);
+        to += size, room -= size;
+    }
+    return room;
 }
 
 static PyObject *gather(PyObject *module, PyObject *arguments) {
-    Items values, out;
-    Numbers offsets, rows;
+    PyObject *pieces;
+    Items out;
     Stream stream;
-    long long checksum = -1;
-    if (!PyArg_ParseTuple(arguments, "O&O&O&O&|L", as_items, &values, as_numbers, &offsets, as_numbers, &rows, as_items,
-                          &out, &checksum))
-        return NULL;
-    if (!out.is_writeable || out.width != values.width) return misfit();
-    npy_intp width = out.width, have = values.count * width, room = out.count * width;
-    int streams = checksum >= 0 && can_stream();
-    stream_open(&stream, out.data, (uint32_t)checksum);
-    for (npy_intp n = 0; n < rows.size; n++) {
-        npy_int64 row = at(rows, n);
-        if (row < 0 || row >= offsets.size - 1 || !lies_in(at(offsets, row), at(offsets, row + 1), values.count))
-            return misfit();
-        npy_intp start = at(offsets, row) * width, size = at(offsets, row + 1) * width - start;
-        if (size > room) return misfit();
-        if (streams) {
-            if (n + ROWS_AHEAD < rows.size && lies_in(0, row = at(rows, n + ROWS_AHEAD), offsets.size - 1))
-                fetch(values.data, at(offsets, row) * width, size);
-            stream_write(&stream, values.data + start, size);
-        } else if (size <= SHORT && room >= SHORT && have - start >= SHORT) {
-            memcpy(out.data, values.data + start, SHORT);
-        } else {
-            memcpy(out.data, values.data + start, size);
-        }
-        out.data += size, room -= size;
+    int streams;
+    if (!PyArg_ParseTuple(arguments, "O!O&p", &PyList_Type, &pieces, as_items, &out, &streams)) return NULL;
+    if (!out.is_writeable) return misfit();
+    npy_intp size = out.count * out.width, room = size;
+    streams = streams && can_stream();
+    stream_open(&stream, out.data);
+    for (Py_ssize_t number = 0; number < PyList_GET_SIZE(pieces); number++) {
+        Piece piece;
+        if (!as_piece(pieces, number, &piece)) return NULL;
+        if (piece.values.width != out.width) return misfit();
+        char *to = out.data + size - room;
+        if ((room = streams ? copy_rows(piece, to, room, &stream) : copy_rows(piece, to, room, NULL)) < 0) return misfit();
     }
     if (room) return misfit();
-    return PyLong_FromLongLong(streams ? (long long)stream_close(&stream) : -1);
+    return streams ? PyLong_FromUnsignedLong(stream_close(&stream)) : Py_NewRef(Py_None);
 }
 
 static PyObject *spread(PyObject *module, PyObject *arguments) {

@@ -14,13 +14,15 @@ def views(items: np.ndarray, offsets: np.ndarray) -> np.ndarray:
 def texts(data: np.ndarray, offsets: np.ndarray, decode: bool) -> np.ndarray:
     """An object array, of the bytes between each offset and the next, or of those as a string."""
 
-def measure(offsets: np.ndarray, rows: np.ndarray, out: np.ndarray) -> None:
-    """Adds the lengths of those rows up, from the first number in `out` on."""
+_Rows = slice | np.ndarray
+
+def measure(pieces: list[tuple[np.ndarray, np.ndarray, _Rows]], out: np.ndarray) -> None:
+    """Each piece is offsets, values and some of its rows. Fills `out` with the offsets of all those rows, from 0."""
 
 def gather(
-    values: np.ndarray, offsets: np.ndarray, rows: np.ndarray, out: np.ndarray, checksum: int = -1
-) -> int:
-    """Fills `out` with the values of those rows. Given a CRC-32C, returns it extended by them, or -1 if it cannot."""
+    pieces: list[tuple[np.ndarray | None, np.ndarray, _Rows]], out: np.ndarray, streams: bool
+) -> int | None:
+    """Fills `out` with their values; with no offsets, a row is one. Returns the CRC-32C, if it `streams` and can."""
 
 def spread(items: np.ndarray, lengths: np.ndarray, out: np.ndarray) -> None:
     """Starts each row of `out` with its number of the items."""

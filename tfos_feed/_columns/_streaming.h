@@ -16,9 +16,9 @@ typedef struct {
     char stage[STAGE];
 } Stream;
 
-static inline void stream_open(Stream *stream, char *to, uint32_t checksum) {
+static inline void stream_open(Stream *stream, char *to) {
     size_t to_a_line = -(uintptr_t)to % 64; /* After that, whole stages are aligned. */
-    *stream = (Stream){to, ~checksum, 0, to_a_line ? to_a_line : STAGE};
+    *stream = (Stream){to, UINT32_MAX, 0, to_a_line ? to_a_line : STAGE};
 }
 
 #ifdef __x86_64__

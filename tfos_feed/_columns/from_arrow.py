@@ -58,25 +58,29 @@ def lengths_of(lists: pa.Array) -> np.ndarray:
     return np.subtract(offsets[1:], offsets[:-1], dtype=np.int64)
 
 
-def row_bytes(array: pa.Array, dense: bool = False) -> np.ndarray | int:
+def row_bytes(array: pa.Array, dense: bool = False) -> np.ndarray:
     """About how large each row is, with its vectors as they are stored or `dense`. Rows may differ widely."""
+    return np.diff(_bytes_before(array, np.arange(len(array) + 1), dense))
+
+
+def total_bytes(batch: pa.RecordBatch) -> int:
+    """The sum of those, with no look at each row."""
+    rows = np.array([0, len(batch)])
+    return int(sum(stop - start for start, stop in (_bytes_before(c, rows, False) for c in batch.columns)))
+
+
+def _bytes_before(array: pa.Array, rows: np.ndarray, dense: bool) -> Any:
+    """Counted from any origin."""
     kind = array.type
+    if kind.num_fields and len(array):
+        if dense and _is_vector(kind):
+            return 8 * (offsets_for(_vector_sizes(array))[rows] + rows)
+        if pa.types.is_struct(kind):
+            return sum(_bytes_before(array.field(n), rows, dense) for n in range(kind.num_fields))
+        return _bytes_before(array.values, array.offsets.to_numpy()[rows].astype(np.int64), dense) + 8 * rows
     if pa.types.is_primitive(kind) and not pa.types.is_null(kind):
-        return max(int(kind.bit_width) // 8, 1)
-    if _is_vector(kind):
-        return 8 * _vector_sizes(array) + 8 if dense else 12 * lengths_of(array.flatten()[3]) + 24
-    if pa.types.is_struct(kind):
-        return sum(row_bytes(child, dense) for child in array.flatten())
-    if pa.types.is_map(kind):
-        return row_bytes(entries(array), dense)
-    if is_list(kind):
-        lengths, inner = lengths_of(array), row_bytes(array.flatten(), dense)
-        if isinstance(inner, int):
-            return lengths * inner + 8
-        return np.diff(offsets_for(inner)[offsets_for(lengths)]) + 8
-    if kind in _TEXT:
-        return np.diff(buffers_of(array)[0]).astype(np.int64) + 8
-    return 16
+        return max(kind.bit_width // 8, 1) * rows
+    return buffers_of(array)[0][rows] + 8 * rows if kind in _TEXT else 16 * rows
 
 
 def convert(array: pa.Array, path: Path, rules: Rules) -> Any:

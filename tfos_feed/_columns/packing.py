@@ -2,23 +2,12 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
 
 from tfos_feed._columns import arrays, compiled
-from tfos_feed._columns.layouts import (
-    Column,
-    Gaps,
-    Ragged,
-    Rows,
-    Sparse,
-    Text,
-    buffers_of,
-    compiled_for,
-    numbers_of,
-)
+from tfos_feed._columns.layouts import Column, Gaps, Ragged, Rows, Sparse, Text, buffers_of, compiled_for
 from tfos_feed._core import nest
 from tfos_feed._wire.shared_memory import Room
 
@@ -85,51 +74,41 @@ def rows_of(pieces: Sequence[tuple[Column, Rows]], room: Room) -> Any:
         case Sparse():
             return Sparse(*(of(getattr(column, name) for column in columns) for name in Sparse.__slots__))
         case Text(ndim=1) if compiled.speedups:
-            offsets, data = _runs([buffers_of(column.array) for column in columns], places, room)
+            offsets, data = _runs([(*buffers_of(column.array), place) for column, place in pieces], room)
             return Deferred(Text.of, (first.kind, offsets, data, (len(offsets) - 1,)))
         case Ragged(items=np.ndarray(ndim=1)) if compiled_for(first.items):
-            return Ragged(*_runs([(column.offsets, column.items) for column in columns], places, room))
+            runs = [(column.offsets, np.ascontiguousarray(column.items), place) for column, place in pieces]
+            return Ragged(*_runs(runs, room))
     return _packed([column[place] for column, place in pieces], room)
 
 
-def _runs(
-    pieces: Sequence[tuple[np.ndarray, np.ndarray]], places: Sequence[Rows], room: Room
-) -> tuple[np.ndarray, np.ndarray]:
+def _runs(pieces: list[tuple[np.ndarray, np.ndarray, Rows]], room: Room) -> tuple[np.ndarray, np.ndarray]:
     """From offsets and values, those of some rows, in one copy."""
-    chosen = [numbers_of(place, len(offsets) - 1) for (offsets, _), place in zip(pieces, places, strict=True)]
-    spans = list(pairwise(accumulate(map(len, chosen), initial=0)))
-    sent = room.empty((spans[-1][1] + 1,), np.result_type(*{offsets.dtype for offsets, _ in pieces}))
-    sent[0] = 0
-    for (offsets, _), rows, (start, stop) in zip(pieces, chosen, spans, strict=True):
-        compiled.speedups.measure(offsets, rows, sent[start : stop + 1])
-    out = room.empty((int(sent[-1]),), pieces[0][1].dtype)
-    _gather(pieces, chosen, np.split(out, [sent[start] for start, _ in spans[1:]]), out, room)
-    return sent, out
+    count = sum(_count(place, len(offsets) - 1) for offsets, _, place in pieces)
+    sent = room.empty((count + 1,), np.result_type(*{offsets.dtype for offsets, _, _ in pieces}))
+    compiled.speedups.measure(pieces, sent)
+    return sent, _gather(pieces, count, int(sent[-1]), room)
+
+
+def _count(place: Rows, rows: int) -> int:
+    return len(range(rows)[place] if isinstance(place, slice) else place)
 
 
 def _gather(
-    pieces: Sequence[tuple[np.ndarray, np.ndarray]],
-    chosen: Sequence[np.ndarray],
-    parts: Sequence[np.ndarray],
-    out: np.ndarray,
-    room: Room,
-) -> None:
-    """Into the `parts` of `out`."""
-    checksum = 0 if out.nbytes >= max(_LONG_ROW * sum(map(len, chosen)), _BEYOND_THE_CACHE) else -1
-    for (offsets, values), rows, part in zip(pieces, chosen, parts, strict=True):
-        checksum = compiled.speedups.gather(np.ascontiguousarray(values), offsets, rows, part, checksum)
-    if checksum >= 0:
+    pieces: list[tuple[np.ndarray | None, np.ndarray, Rows]], rows: int, items: int, room: Room
+) -> np.ndarray:
+    out = room.empty((items, *pieces[0][1].shape[1:]), pieces[0][1].dtype)
+    streams = out.nbytes >= max(_LONG_ROW * rows, _BEYOND_THE_CACHE)
+    if (checksum := compiled.speedups.gather(pieces, out, streams)) is not None:
         room.note_checksum(out, checksum)
+    return out
 
 
 def _gathered(pieces: Sequence[tuple[np.ndarray, Rows]], room: Room) -> np.ndarray:
     (column, place), *others = pieces
     if compiled_for(column) and column[:1].nbytes >= _LONG_ROW:
-        chosen = [numbers_of(place, len(column)) for column, place in pieces]
-        out = room.empty((sum(map(len, chosen)), *column.shape[1:]), column.dtype)
-        parts = np.split(out, list(accumulate(map(len, chosen[:-1]))))
-        _gather([(np.arange(len(column) + 1), column) for column, _ in pieces], chosen, parts, out, room)
-        return out
+        count = sum(_count(place, len(column)) for column, place in pieces)
+        return _gather([(None, np.ascontiguousarray(c), place) for c, place in pieces], count, count, room)
     if others or isinstance(place, slice) or not column.flags.c_contiguous:
         return room.join([column[place] for column, place in pieces])
     out = room.empty((len(place), *column.shape[1:]), column.dtype)

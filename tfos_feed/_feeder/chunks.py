@@ -214,6 +214,9 @@ def of_arrow(
             for name, array in zip(names, columns, strict=True)
         }
 
+    def sizes_of(batch: Any) -> Any:
+        return sum(map(from_arrow.row_bytes, batch.columns))
+
     def cut(table: Any, nbytes: int, last: bool) -> Chunk:
         parts = table.to_batches()
         if len(parts) == 1 or nbytes >= _PIECE_BYTES * len(parts) * len(names):
@@ -228,21 +231,21 @@ def of_arrow(
 
     target, nbytes = min(_FIRST_BYTES, chunk_bytes), 0
     held: list[Any] = []
-    weights: list[np.ndarray] = []
     for batch in filter(len, batches):
         held.append(batch)
-        weights.append(np.broadcast_to(sum(map(from_arrow.row_bytes, batch.columns)), len(batch)))
-        check_size(int(weights[-1].max()))
-        nbytes += int(weights[-1].sum())
+        nbytes += (own := from_arrow.total_bytes(batch))
+        if own > MAX_ROW_BYTES:
+            check_size(int(sizes_of(batch).max()))
         # A chunk is cut a little early, or late, to end where a batch does.
-        while nbytes >= target * 3 // 4 and sum(map(len, held)) >= workers:
-            table, sizes = pa.Table.from_batches(held), np.concatenate(weights)
+        while nbytes >= max(target * 3 // 4, target - own) and sum(map(len, held)) >= workers:
+            table = pa.Table.from_batches(held)
             rows = len(table) - len(table) % workers
             if nbytes >= target * 3 // 2:
+                sizes = np.concatenate(list(map(sizes_of, held)))
                 enough = int(np.searchsorted(np.cumsum(sizes), target)) + 1
                 rows = min(rows, enough + -enough % workers)
             yield cut(table.slice(0, rows), min(nbytes, target), last=False)
-            held, weights = list(filter(len, table.slice(rows).to_batches())), [sizes[rows:]]
-            nbytes = int(sizes[rows:].sum())
+            held = list(filter(len, table.slice(rows).to_batches()))
+            nbytes = sum(map(from_arrow.total_bytes, held))
             target = min(max(target * _GROWTH, nbytes), chunk_bytes)  # What has come need not wait.
     yield cut(pa.Table.from_batches(held), nbytes, last=True) if held else Chunk(0, [], last=True)

@@ -7,7 +7,7 @@ from typing import Any
 _SETTING = "spark.sql.execution.arrow.maxBytesPerBatch"  # From Spark 4 on.
 # Spark doubles its buffers, and a batch runs over by a row, so this is a little less than a power of two.
 # A checkpoint's marks lie between batches: with other cuts, it takes its input for changed.
-_BATCH_BYTES = 3900 << 10
+_BATCH_BYTES = 1950 << 10
 _COLUMNS = 8  # Each column of a batch has a fixed cost, so for every so many a batch gets those bytes again.
 
 
@@ -24,7 +24,7 @@ def planned(frame: Any, feeder: Callable[..., Any], columns: int) -> Any:
 
 def _has_python(frame: Any) -> bool:
     """The user's own functions would get the smaller batches too."""
-    udf = frame.sparkSession._jvm.org.apache.spark.sql.catalyst.trees.TreePattern.PYTHON_UDF()
+    udf = _class(frame.sparkSession, "catalyst.trees.TreePattern").PYTHON_UDF()
     return bool(frame._jdf.queryExecution().analyzed().containsPattern(udf))
 
 
@@ -33,4 +33,9 @@ def _in_batches_of(nbytes: int, rdd: Any, session: Any) -> Any:
     settings = session._jsparkSession.sessionState().conf().clone()
     settings.setConfString(_SETTING, str(min(nbytes, settings.arrowMaxBytesPerBatch())))
     rows = rdd.dependencies().head().rdd().sqlRDD()
-    return session._jvm.org.apache.spark.sql.execution.SQLExecutionRDD(rows, settings)
+    return _class(session, "execution.SQLExecutionRDD")(rows, settings)
+
+
+def _class(session: Any, name: str) -> Any:
+    """In one call to the JVM, and not one for each dot."""
+    return getattr(session._jvm, f"org.apache.spark.sql.{name}")
