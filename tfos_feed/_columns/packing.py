@@ -14,6 +14,10 @@ from tfos_feed._wire.shared_memory import Room
 _LONG_ROW = 128  # Bytes.
 _BEYOND_THE_CACHE = 1 << 20
 
+_Piece = tuple[
+    Any, np.ndarray, Rows
+]  # Offsets, or None where each row is one value; values; the chosen rows.
+
 
 @dataclass(frozen=True)
 class Deferred:
@@ -82,7 +86,7 @@ def rows_of(pieces: Sequence[tuple[Column, Rows]], room: Room) -> Any:
     return _packed([column[place] for column, place in pieces], room)
 
 
-def _runs(pieces: list[tuple[np.ndarray, np.ndarray, Rows]], room: Room) -> tuple[np.ndarray, np.ndarray]:
+def _runs(pieces: list[_Piece], room: Room) -> tuple[np.ndarray, np.ndarray]:
     """From offsets and values, those of some rows, in one copy."""
     count = sum(_count(place, len(offsets) - 1) for offsets, _, place in pieces)
     sent = room.empty((count + 1,), np.result_type(*{offsets.dtype for offsets, _, _ in pieces}))
@@ -94,9 +98,7 @@ def _count(place: Rows, rows: int) -> int:
     return len(range(rows)[place] if isinstance(place, slice) else place)
 
 
-def _gather(
-    pieces: list[tuple[np.ndarray | None, np.ndarray, Rows]], rows: int, items: int, room: Room
-) -> np.ndarray:
+def _gather(pieces: list[_Piece], rows: int, items: int, room: Room) -> np.ndarray:
     out = room.empty((items, *pieces[0][1].shape[1:]), pieces[0][1].dtype)
     streams = out.nbytes >= max(_LONG_ROW * rows, _BEYOND_THE_CACHE)
     if (checksum := compiled.speedups.gather(pieces, out, streams)) is not None:
