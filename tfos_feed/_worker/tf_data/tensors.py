@@ -4,6 +4,7 @@ A batch crosses into TensorFlow as few flat arrays, and the graph gives them the
 bundle crosses at once and is split there, since a tensor from an op costs a thirtieth of one from NumPy.
 """
 
+import copy
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -45,6 +46,14 @@ def _ragged(values: Any, offsets: Any) -> Any:
     return tf.RaggedTensor.from_row_splits(values, offsets, validate=False)
 
 
+def _like(other: Any, pairs: Any, values: Any) -> Any:
+    """A sparse tensor of the same shape. Its constructor's checks cost more than the rest of a batch."""
+    made = copy.copy(other)
+    made._indices, made._values = pairs, values
+    took = made.indices is pairs and made.values is values
+    return made if took else tf.SparseTensor(pairs, values, other.dense_shape)
+
+
 @dataclass(frozen=True)
 class SparseLayout:
     dtype: np.dtype
@@ -73,7 +82,8 @@ class SparseLayout:
         pairs = eager.split(eager.joined([vectors.coordinates(column, size)], tf.int64), ends)
         values = eager.split(eager.joined([column.values.items], self.types[1]), ends)
         shape = tf.constant(np.array([size, self.size], np.int64))
-        return [tf.SparseTensor(*each, shape) for each in zip(pairs, values, strict=True)]
+        first = tf.SparseTensor(pairs[0], values[0], shape)
+        return [_like(first, *each) for each in zip(pairs, values, strict=True)]
 
 
 @dataclass(frozen=True)
