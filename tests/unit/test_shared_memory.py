@@ -111,15 +111,15 @@ def test_every_row_once_from_arrow_batches_that_are_dealt_without_being_joined(w
 
 
 class RunningNode:
-    """A node with one slot, and a pass that is running."""
+    """A node with a pass that is running."""
 
-    def __init__(self, stack, folder, kept=False):
+    def __init__(self, stack, folder, kept=False, slots=1):
         self._stack, self._local = stack, f"\0test-{secrets.token_hex(8)}"
         listeners = socket.socket(socket.AF_UNIX), transport.bind("127.0.0.1", range(1), "")
         listeners[0].bind(self._local)
         listeners[0].listen()
         self.tcp = listeners[1].getsockname()
-        node = Node(Role(0, "worker", 0, 0), [], 99 * MIB, folder, SharedMemory(MIB, MIB), print)
+        node = Node(Role(0, "worker", 0, 0), [], 99 * MIB, folder, SharedMemory(MIB, slots * MIB), print)
         self.connect().serve(listeners, *node.services)
         self.orders = orders.written_to(node.obey)
         self.orders.open(1, 0, kept)
@@ -167,6 +167,21 @@ def test_a_slot_has_one_user_at_a_time_and_always_comes_back(tmp_path, monkeypat
         assert slot_for(second) == slot
         second.shutdown()
         assert wait_until(lambda: slot_for(first), 10) == slot
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_each_feeder_gets_the_slot_back_that_it_has_mapped(tmp_path, order):
+    with contextlib.ExitStack() as stack:
+        node = RunningNode(stack, str(tmp_path), slots=2)
+        feeders, queue = [node.connect(), node.connect()], node.connect().proxy(calls.FeedQueue)
+        slots = list(map(slot_for, feeders))
+        for partition in 0, 1:
+            put(feeders[partition], partition, slots[partition])
+        queue.get(1, [])
+        queue.task_done(1)
+        node.connect().proxy(calls.FeedQueue).put(1, Stripe(9, 0, 1, 0, 1, Payload.of([0])))
+        queue.get(1, slots[::order])
+        assert all(slots) and list(map(slot_for, feeders)) == slots
 
 
 def test_a_stripe_for_the_disk_leaves_its_slot_with_the_feeder(tmp_path):

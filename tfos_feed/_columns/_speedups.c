@@ -10,7 +10,6 @@
 #define SHORT 16 /* So many bytes are copied with no call. */
 #define AHEAD 4096 /* Memory is asked for so many bytes before it is needed. */
 #define ROWS_AHEAD 4
-#define LINE 64
 
 PyObject *tfos_fill(PyObject *module, PyObject *arguments);
 
@@ -63,12 +62,7 @@ static inline int lies_in(npy_int64 start, npy_int64 end, npy_int64 count) {
     return 0 <= start && start <= end && end <= count;
 }
 
-/* Long rows come from memory that no cache holds, and are read once: they should not push Spark's buffers out.
-
-A hint about any address is harmless. */
-static inline void fetch(const char *from, npy_intp ahead, npy_intp size) {
-    for (npy_intp n = 0; n < size && n < AHEAD; n += LINE) __builtin_prefetch((char *)((npy_uintp)from + ahead + n), 0, 0);
-}
+static inline npy_intp at_most(npy_intp most, npy_intp size) { return size < most ? size : most; }
 
 static PyObject *misfit(void) { return PyErr_Format(PyExc_ValueError, "The offsets do not lie among the items."); }
 
@@ -127,7 +121,8 @@ static PyObject *texts(PyObject *module, PyObject *arguments) {
     PyObject **places = result ? PyArray_DATA((PyArrayObject *)result) : NULL;
     for (npy_intp n = 0; result && n < count; n++) {
         npy_int64 end = at(offsets, n + 1);
-        if (!decode) fetch(bytes.data, start + AHEAD, end - start);
+        uintptr_t ahead = (uintptr_t)bytes.data + start + AHEAD;
+        if (!decode && end > start) fetch(ahead, ahead + at_most(AHEAD, end - start));
         if (!lies_in(start, end, last)) misfit();
         else if (ascii) places[n] = ascii_of(bytes.data + start, end - start);
         else if (decode) places[n] = PyUnicode_DecodeUTF8(bytes.data + start, end - start, NULL);
@@ -194,7 +189,7 @@ static inline npy_intp copy_rows(const Piece piece, char *to, npy_intp room, Str
     npy_int64 start, end;
     for (npy_intp n = 0; n < piece.count; n++) {
         if (stream && n + ROWS_AHEAD < piece.count && find(&piece, n + ROWS_AHEAD, &start, &end))
-            fetch(piece.values.data, start * width, (end - start) * width);
+            stream_expect(stream, piece.values.data + start * width, at_most(AHEAD, (end - start) * width));
         if (!find(&piece, n, &start, &end) || (end - start) * width > room) return -1;
         npy_intp from = start * width, size = (end - start) * width;
         if (stream) stream_write(stream, piece.values.data + from, size);

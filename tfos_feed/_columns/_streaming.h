@@ -8,16 +8,31 @@ two are a third of what a feeder does. Only x86-64 with AVX2 has this. */
 
 #define LANE 256 /* Each step of a CRC waits for the one before, so three go side by side. */
 #define STAGE (3 * LANE)
+#define LINE 64
 
 typedef struct {
     char *to;
     uint64_t state;
     size_t held, wanted; /* The stage is written out when it holds what is wanted. */
+    uintptr_t coming, end; /* What is to be fetched meanwhile. */
     char stage[STAGE];
 } Stream;
 
+/* Long rows come from memory that no cache holds, and are read once: they should not push Spark's buffers out.
+
+A hint about any address is harmless. */
+static inline void fetch(uintptr_t from, uintptr_t end) {
+    for (; from < end; from += LINE) __builtin_prefetch((const char *)from, 0, 0);
+}
+
+/* Asking for many lines at once stalls, so they are asked for while a stage is written out. */
+static inline void stream_expect(Stream *stream, const char *row, size_t size) {
+    fetch(stream->coming, stream->end);
+    stream->coming = (uintptr_t)row, stream->end = (uintptr_t)row + size;
+}
+
 static inline void stream_open(Stream *stream, char *to) {
-    size_t to_a_line = -(uintptr_t)to % 64; /* After that, whole stages are aligned. */
+    size_t to_a_line = -(uintptr_t)to % LINE; /* After that, whole stages are aligned. */
     *stream = (Stream){to, UINT32_MAX, 0, to_a_line ? to_a_line : STAGE};
 }
 
@@ -37,13 +52,19 @@ STREAMING static inline uint64_t past_a_lane(uint64_t state) {
 
 STREAMING static void stream_stage(Stream *stream, const char *from) {
     uint64_t lanes[3] = {0}, word;
-    for (size_t n = 0; n < LANE; n += 8)
-        for (size_t lane = 0; lane < 3; lane++) {
-            memcpy(&word, from + lane * LANE + n, 8);
-            lanes[lane] = _mm_crc32_u64(lanes[lane], word);
-        }
-    for (size_t n = 0; n < STAGE; n += 32)
-        _mm256_stream_si256((__m256i *)(stream->to + n), _mm256_loadu_si256((const __m256i *)(from + n)));
+    uintptr_t coming = stream->coming, end = stream->end;
+    char *to = stream->to;
+    for (size_t line = 0; line < LANE; line += LINE) {
+        for (size_t n = line; n < line + LINE; n += 8)
+            for (size_t lane = 0; lane < 3; lane++) {
+                memcpy(&word, from + lane * LANE + n, 8);
+                lanes[lane] = _mm_crc32_u64(lanes[lane], word);
+            }
+        for (size_t n = 0; n < 3 && coming < end; n++, coming += LINE) fetch(coming, coming + 1);
+        for (size_t n = 3 * line; n < 3 * (line + LINE); n += 32)
+            _mm256_stream_si256((__m256i *)(to + n), _mm256_loadu_si256((const __m256i *)(from + n)));
+    }
+    stream->coming = coming;
     for (size_t lane = 0; lane < 3; lane++) stream->state = past_a_lane(stream->state) ^ lanes[lane];
 }
 

@@ -30,6 +30,7 @@ class SharedMemory(calls.Memory):
         # Last in, first out, so that few pages are ever touched. A closing connection adds to it without a lock.
         self._free: list[Slot] = []
         self._lent: dict[Caller, Slot | None] = {}
+        self._had: dict[Caller, set[Slot]] = {}
         self._shared: set[Slot] = set()  # Between the queue and the worker.
         if count and (descriptor := libc.anonymous_file()) is not None:
             self._descriptor = descriptor
@@ -44,9 +45,18 @@ class SharedMemory(calls.Memory):
         feeder = caller()
         if not self._lent.get(feeder) and feeder.is_local and last_stripe_bytes:
             if feeder not in self._lent:
+                self._had[feeder] = set()
+                feeder.on_close.callback(self._had.pop, feeder)
                 feeder.on_close.callback(lambda: self.take_back(self._lent.pop(feeder)))
-            self._lent[feeder] = self._free.pop() if self._free else None
+            self._lent[feeder] = self._choose(self._had[feeder]) if self._free else None
         return self._lent.get(feeder)
+
+    def _choose(self, had: set[Slot]) -> Slot:
+        """If it can be, one whose pages the feeder has mapped already."""
+        slot = max(reversed(self._free.copy()), key=had.__contains__)
+        self._free.remove(slot)
+        had.add(slot)
+        return slot
 
     def filled(self, payload: object) -> None:
         if isinstance(payload, Placed):
