@@ -27,6 +27,11 @@ def time_cached_epochs(args: dict[str, Any], ctx: Any) -> float:
     return statistics.median(timings)
 
 
+def share(rate: float, of: float) -> str:
+    """Rounded down, so that a narrow miss does not read as its target."""
+    return f"{int(100 * rate / of)}%"
+
+
 def measure(spark: Any, shape: Shape, data: Any) -> list[str]:
     with (
         TFCluster.run(spark, common.batch_counter("batches", **shape.options), None, 2) as arrays,
@@ -45,9 +50,9 @@ def measure(spark: Any, shape: Shape, data: Any) -> list[str]:
     return [
         shape.name,
         f"{limit:,.0f}",
-        f"{numpy:,.0f} ({numpy / limit:.0%})",
+        f"{numpy:,.0f} ({share(numpy, limit)})",
         f"{shape.target:.0%}" if shape.target else "",
-        f"{tf_data:,.0f} ({tf_data / numpy:.0%})",
+        f"{tf_data:,.0f} ({share(tf_data, numpy)})",
         f"{cached:,.0f} ({cached / limit:.1f}x)",
     ]
 
