@@ -303,7 +303,7 @@ def test_memory_is_bounded_whatever_the_sizes_of_arrow_batches(sizes, workers):
     arrow = [pa.record_batch([np.arange(*pair)], ["x"]) for pair in itertools.pairwise(ends)]
     *whole, last = made = list(chunks.of_arrow(arrow, ["x"], Form(), workers, 800))
     assert [n for chunk in made for piece in chunk.content for n in piece["x"]] == list(range(ends[-1]))
-    assert last.last and last.rows < 100
+    assert last.last and last.rows < max(75, 100 - next(filter(None, reversed(sizes)), 0))
     assert all(not c.last and c.rows % workers == 0 and 75 - workers < c.rows < 150 for c in whole)
 
 
@@ -331,7 +331,7 @@ def test_a_rows_size_follows_its_values_however_they_are_nested_and_sliced(rows,
     )
     batch = pa.record_batch({"x": pa.StructArray.from_arrays([texts, flags], "ab"), "y": maps}).slice(start)
     expected = [24 + sum(len(text or "") + 8 + 1 + 12 for text in row or ()) for row in rows[start:]]
-    assert sum(map(from_arrow.row_bytes, batch.columns)).tolist() == expected
+    assert from_arrow.whole_row_bytes(batch).tolist() == expected
     assert from_arrow.total_bytes(batch) == sum(expected)
 
 

@@ -62,8 +62,6 @@ static inline int lies_in(npy_int64 start, npy_int64 end, npy_int64 count) {
     return 0 <= start && start <= end && end <= count;
 }
 
-static inline npy_intp at_most(npy_intp most, npy_intp size) { return size < most ? size : most; }
-
 static PyObject *misfit(void) { return PyErr_Format(PyExc_ValueError, "The offsets do not lie among the items."); }
 
 static PyObject *view_of(PyArrayObject *items, npy_intp *shape, npy_int64 start, npy_int64 end) {
@@ -122,7 +120,7 @@ static PyObject *texts(PyObject *module, PyObject *arguments) {
     for (npy_intp n = 0; result && n < count; n++) {
         npy_int64 end = at(offsets, n + 1);
         uintptr_t ahead = (uintptr_t)bytes.data + start + AHEAD;
-        if (!decode && end > start) fetch(ahead, ahead + at_most(AHEAD, end - start));
+        if (!decode && end > start) fetch(ahead, ahead + Py_MIN(AHEAD, end - start));
         if (!lies_in(start, end, last)) misfit();
         else if (ascii) places[n] = ascii_of(bytes.data + start, end - start);
         else if (decode) places[n] = PyUnicode_DecodeUTF8(bytes.data + start, end - start, NULL);
@@ -189,7 +187,7 @@ static inline npy_intp copy_rows(const Piece piece, char *to, npy_intp room, Str
     npy_int64 start, end;
     for (npy_intp n = 0; n < piece.count; n++) {
         if (stream && n + ROWS_AHEAD < piece.count && find(&piece, n + ROWS_AHEAD, &start, &end))
-            stream_expect(stream, piece.values.data + start * width, at_most(AHEAD, (end - start) * width));
+            stream_expect(stream, piece.values.data + start * width, Py_MIN(AHEAD, (end - start) * width));
         if (!find(&piece, n, &start, &end) || (end - start) * width > room) return -1;
         npy_intp from = start * width, size = (end - start) * width;
         if (stream) stream_write(stream, piece.values.data + from, size);

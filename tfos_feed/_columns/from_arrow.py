@@ -63,6 +63,10 @@ def row_bytes(array: pa.Array, dense: bool = False) -> np.ndarray:
     return np.diff(_bytes_before(array, np.arange(len(array) + 1), dense))
 
 
+def whole_row_bytes(batch: pa.RecordBatch) -> np.ndarray:
+    return sum(map(row_bytes, batch.columns), np.zeros(len(batch), np.int64))
+
+
 def total_bytes(batch: pa.RecordBatch) -> int:
     """The sum of those, with no look at each row."""
     rows = np.array([0, len(batch)])

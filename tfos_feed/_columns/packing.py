@@ -14,9 +14,8 @@ from tfos_feed._wire.shared_memory import Room
 _LONG_ROW = 128  # Bytes.
 _BEYOND_THE_CACHE = 1 << 20
 
-_Piece = tuple[
-    Any, np.ndarray, Rows
-]  # Offsets, or None where each row is one value; values; the chosen rows.
+# Offsets, or None where each row is one value; values; the chosen rows.
+_Piece = tuple[Any, np.ndarray, Rows]
 
 
 @dataclass(frozen=True)

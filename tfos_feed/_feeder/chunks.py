@@ -214,9 +214,6 @@ def of_arrow(
             for name, array in zip(names, columns, strict=True)
         }
 
-    def sizes_of(batch: Any) -> Any:
-        return sum(map(from_arrow.row_bytes, batch.columns))
-
     def cut(table: Any, nbytes: int, last: bool) -> Chunk:
         parts = table.to_batches()
         if len(parts) == 1 or nbytes >= _PIECE_BYTES * len(parts) * len(names):
@@ -235,13 +232,13 @@ def of_arrow(
         held.append(batch)
         nbytes += (own := from_arrow.total_bytes(batch))
         if own > MAX_ROW_BYTES:
-            check_size(int(sizes_of(batch).max()))
+            check_size(int(from_arrow.whole_row_bytes(batch).max()))
         # A chunk is cut a little early, or late, to end where a batch does.
         while nbytes >= max(target * 3 // 4, target - own) and sum(map(len, held)) >= workers:
             table = pa.Table.from_batches(held)
             rows = len(table) - len(table) % workers
             if nbytes >= target * 3 // 2:
-                sizes = np.concatenate(list(map(sizes_of, held)))
+                sizes = np.concatenate(list(map(from_arrow.whole_row_bytes, held)))
                 enough = int(np.searchsorted(np.cumsum(sizes), target)) + 1
                 rows = min(rows, enough + -enough % workers)
             yield cut(table.slice(0, rows), min(nbytes, target), last=False)

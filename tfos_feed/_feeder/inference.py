@@ -42,7 +42,7 @@ def score_arrow(
     with _scorer(route, qname, feed_timeout, _FIRST_ARROW_BYTES) as scorer:
         most = _FIRST_ARROW_ROWS
         for batch in map(from_arrow.mended, batches):
-            sizes = np.sum(list(map(from_arrow.row_bytes, batch.columns)), axis=0)
+            sizes = from_arrow.whole_row_bytes(batch)
             chunks.check_size(int(sizes.max(initial=0)))
             start, ends = 0, np.cumsum(sizes)
             while start < len(batch):
