@@ -19,8 +19,8 @@ from hypothesis import strategies as st
 from pyspark.sql import Row
 
 from tfos_feed import DataError
-from tfos_feed._columns import arrays, compiled, from_rows, packing
-from tfos_feed._columns.layouts import Ragged, offsets_for
+from tfos_feed._columns import arrays, compiled, cutting, from_rows, packing
+from tfos_feed._columns.layouts import Ragged, Text, buffers_of, offsets_for
 from tfos_feed._columns.packer import Packer
 from tfos_feed._columns.request import Request
 from tfos_feed._columns.shaping import Shaper
@@ -200,7 +200,8 @@ def test_offsets_beyond_the_items_are_refused(offsets):
     items, offsets, first = np.zeros(5, np.uint8), np.array(offsets), np.array([0])
     for call in [
         lambda: compiled.speedups.views(items, offsets),
-        lambda: compiled.speedups.texts(items, offsets, True),
+        lambda: compiled.speedups.texts(items, offsets, True, 1, 0),
+        lambda: compiled.speedups.texts(items, np.array([0, 5]), True, *offsets),
         lambda: compiled.speedups.gather([(offsets, items, first)], np.empty(6, np.uint8), False),
         lambda: compiled.speedups.gather([(np.array([0, 5]), items, offsets)], np.empty(10, np.uint8), True),
         lambda: compiled.speedups.gather([(None, items, offsets)], np.empty(1, np.uint8), False),
@@ -237,15 +238,38 @@ def test_rows_are_gathered_with_their_checksum_and_nothing_else_is_written(
     assert found == (google_crc32c.value(expected.tobytes()) if streams and CAN_STREAM else None)
 
 
-@given(st.lists(st.text()) | st.lists(st.text(st.characters(max_codepoint=127))))
-def test_strings_and_bytes_are_made_as_python_makes_them(values):
-    encoded = [value.encode() for value in values]
-    data, offsets = (
-        np.frombuffer(b"".join(encoded), np.uint8),
-        offsets_for(np.array(list(map(len, encoded)), int)),
-    )
-    assert compiled.speedups.texts(data, offsets, True).tolist() == values
-    assert compiled.speedups.texts(data, offsets, False).tolist() == encoded
+def data_and_offsets(values):
+    offsets, data = buffers_of(pa.array(values, pa.string()))
+    return data, offsets
+
+
+@given(st.lists(st.text()) | st.lists(st.text(st.characters(max_codepoint=127))), st.integers(0, 3))
+def test_strings_and_bytes_are_made_as_python_makes_them(values, skipped):
+    buffers, count = data_and_offsets(["é"] * skipped + values + ["é"]), len(values)
+    assert compiled.speedups.texts(*buffers, True, count, skipped).tolist() == values
+    assert compiled.speedups.texts(*buffers, False, count, skipped).tolist() == list(map(str.encode, values))
+
+
+@given(st.lists(st.text("\0aé", max_size=9) | st.text("\0a", min_size=14, max_size=17)), st.integers(3, 5))
+def test_short_strings_that_repeat_are_made_once(words, repeats):
+    values = words * repeats
+    made = compiled.speedups.categories(*data_and_offsets(values))
+    if len(set(values)) * 4 > len(values) or any(len(word.encode()) > 16 for word in words):
+        assert made is None
+    else:
+        assert made.tolist() == values and len(set(map(id, made))) == len(set(values))
+
+
+@pytest.mark.parametrize("different", [300, 2048, 2049])
+def test_batches_have_their_own_strings_however_many_differ(different):
+    values = [f"word {n % different}" for n in range(9000)]
+    made = list(cutting.batches(Text(pa.array(["before", *values]), (9001,))[1:], 3, None, ()))
+    assert [batch.tolist() for batch in made] == [values[:3000], values[3000:6000], values[6000:]]
+    assert (made[0][0] is made[0][different]) == (different <= 2048)
+    references = sys.getrefcount(made[0][0]) - 1
+    assert references == (values.count(values[0]) if different <= 2048 else 1)
+    made[0][:] = "changed"
+    assert made[1].tolist() == values[3000:6000]
 
 
 def test_a_stripe_of_long_rows_has_one_checksum_however_that_is_taken(monkeypatch):

@@ -11,8 +11,11 @@ def fill(
 def views(items: np.ndarray, offsets: np.ndarray) -> np.ndarray:
     """An object array, of a view of the items between each offset and the next."""
 
-def texts(data: np.ndarray, offsets: np.ndarray, decode: bool) -> np.ndarray:
-    """An object array, of the bytes between each offset and the next, or of those as a string."""
+def texts(data: np.ndarray, offsets: np.ndarray, decode: bool, count: int, first: int) -> np.ndarray:
+    """An object array, of the bytes between each of `count` offsets and the next, or of those as a string."""
+
+def categories(data: np.ndarray, offsets: np.ndarray) -> np.ndarray | None:
+    """All those strings, with equal ones as one object. None unless they are short and repeat."""
 
 _Rows = slice | np.ndarray
 

@@ -3,12 +3,10 @@
 An ordinary copy first reads the memory that it overwrites, and a checksum then reads it again. For long rows, those
 two are a third of what a feeder does. Only x86-64 with AVX2 has this. */
 
-#include <stdint.h>
-#include <string.h>
+#include "_arrays.h"
 
 #define LANE 256 /* Each step of a CRC waits for the one before, so three go side by side. */
 #define STAGE (3 * LANE)
-#define LINE 64
 
 typedef struct {
     char *to;
@@ -17,13 +15,6 @@ typedef struct {
     uintptr_t coming, end; /* What is to be fetched meanwhile. */
     char stage[STAGE];
 } Stream;
-
-/* Long rows come from memory that no cache holds, and are read once: they should not push Spark's buffers out.
-
-A hint about any address is harmless. */
-static inline void fetch(uintptr_t from, uintptr_t end) {
-    for (; from < end; from += LINE) __builtin_prefetch((const char *)from, 0, 0);
-}
 
 /* Asking for many lines at once stalls, so they are asked for while a stage is written out. */
 static inline void stream_expect(Stream *stream, const char *row, size_t size) {

@@ -83,7 +83,7 @@ def own(column: Column) -> Column:
             return owned(column)
         case Text(kind="string"):
             offsets, data = buffers_of(column.array)
-            return Text.of("string", offsets.astype(np.int64), data.copy(), column.shape)
+            return Text.of("string", offsets.copy(), data.copy(), column.shape)
         case Text():  # Binary values are mostly large, and then an object for each costs less than another copy.
             return column.objects() if column.size else column.copy()
         case Ragged() | Sparse() | Gaps():

@@ -1,10 +1,12 @@
 """A column of several whole batches, as what `batches` hands out.
 
-What is the same for all of them is done once. Objects are made a batch at a time, so that they stay in the cache.
+What is the same for all of them is done once. Objects are made a batch at a time, so that they stay in the cache,
+unless they are a few strings that repeat.
 """
 
 import copy
 from collections.abc import Iterator
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -27,7 +29,9 @@ def batches(column: Column, count: int, pad: int | bool | None, path: Path) -> I
             return iter(owned(column).reshape(count, size, *column.shape[1:]))
         case Text(ndim=1) if compiled.speedups:
             (offsets, data), decode = buffers_of(column.array), column.kind == "string"
-            return (compiled.speedups.texts(data, offsets[at : at + size + 1], decode) for at in starts)
+            if decode and (strings := compiled.speedups.categories(data, offsets)) is not None:
+                return iter(strings.reshape(count, size))
+            return map(partial(compiled.speedups.texts, data, offsets, decode, size), starts)
         case Ragged(items=np.ndarray()) if compiled.speedups:
             items = owned(column.items)
             return (compiled.speedups.views(items, column.offsets[at : at + size + 1]) for at in starts)

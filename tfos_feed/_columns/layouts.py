@@ -150,7 +150,7 @@ class Text:
     def objects(self) -> np.ndarray:
         if compiled.speedups:
             offsets, data = buffers_of(self.array)
-            values = compiled.speedups.texts(data, offsets, self.kind == "string")
+            values = compiled.speedups.texts(data, offsets, self.kind == "string", self.size, 0)
         else:
             values = self.array.to_numpy(zero_copy_only=False, writable=True)
         return values if len(self.shape) == 1 else values.reshape(self.shape)
