@@ -193,7 +193,7 @@ def test_a_stripe_for_the_disk_leaves_its_slot_with_the_feeder(tmp_path):
             put(feeder, partition, slot)
             assert slot_for(other) is None and slot_for(feeder) == slot
         items, _ = other.proxy(calls.FeedQueue).get(1, [])
-        assert [set(spool.mapped(item.payload).open()) for item in items] == [{1}, {2}]
+        assert [set(spool.Mapped(item.payload).message.open()) for item in items] == [{1}, {2}]
 
 
 def test_a_send_that_fails_leaves_nothing_that_crashes_the_cycle_collector():

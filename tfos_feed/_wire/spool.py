@@ -28,7 +28,14 @@ def read(spool: str) -> Iterator[Any]:
             yield frames.read(file.readinto)
 
 
-def mapped(spool: str) -> Any:
-    """The first message. Its large buffers are read as far as they are used, and cannot be written to."""
-    with open(spool, "rb") as file:
-        return frames.first_in(memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)))
+class Mapped:
+    """A spool's first message. Its large buffers are read as far as they are used, and cannot be written to."""
+
+    def __init__(self, spool: str) -> None:
+        with open(spool, "rb") as file:
+            self._mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        self.message = frames.first_in(memoryview(self._mapping))
+
+    def release_pages(self) -> None:
+        """What has been read no longer counts as this process's memory. It can be read again."""
+        self._mapping.madvise(mmap.MADV_DONTNEED)

@@ -198,9 +198,8 @@ def _bundles(
             blocks = shuffling.by_last_column(blocks, paths, share.totals[rank], places, space)
         else:
             own, sweeps = places[rank :: len(share.totals)], shuffling.sweeps_for(*share.kept_sizes(), space)
-            blocks = shuffling.in_sweeps(
-                lambda ids: _with_ids(share.kept_stripes(ids), shaped), paths, own, sweeps, space
-            )
+            sweep = partial(share.sweep, keep_open=sweeps > 1)
+            blocks = shuffling.in_sweeps(lambda ids: _with_ids(sweep(ids), shaped), paths, own, sweeps, space)
     elif request.shuffle:
         blocks = (list(map(arrays.own, block)) for block in blocks)
         rng = np.random.default_rng(None if request.seed is None else [request.seed, rank, position.epoch])

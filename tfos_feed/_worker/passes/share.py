@@ -4,7 +4,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 from tfos_feed._columns import packing
 from tfos_feed._core import nest
@@ -15,26 +15,30 @@ from tfos_feed._wire.frames import LARGE
 from tfos_feed._wire.shared_memory import Placed
 from tfos_feed._worker.link import Link
 
+T = TypeVar("T")
+
+_MOST_OPEN = 128  # Files, each of which takes a descriptor.
+
 
 class Interrupted(Exception):
     """The worker is no longer in the pass."""
 
 
-def _payload(item: Item, mapped: bool) -> Any:
-    if not isinstance(item.payload, str):
-        return item.payload
+def _from_file(read: Callable[[str], T], file: Any) -> T:
     try:
-        [payload] = [spool.mapped(item.payload)] if mapped else spool.read(item.payload)
+        return read(file)
     except FileNotFoundError:
         raise Interrupted from None
-    return payload
 
 
-def _open(link: Link, item: Item, ids: range | None = None) -> Any:
-    payload, skip = _payload(item, mapped=ids is not None), item.skip
+def _open(link: Link, item: Item) -> Any:
+    payload: Any = item.payload
+    skip = item.skip
+    if isinstance(payload, str):
+        [payload] = _from_file(lambda file: list(spool.read(file)), payload)
     stripe = link.slots.open(payload) if isinstance(payload, Placed) else payload.open()
     if isinstance(stripe, packing.Sorted):
-        return stripe.part(skip, ids)
+        return stripe.part(skip, None)
     if not skip:
         return stripe
     return (
@@ -54,6 +58,7 @@ class Share:
         self._fetching = threading.Lock()
         self._head: deque[Any] = deque()
         self._forgotten = self._received = 0
+        self._swept: dict[Any, tuple[spool.Mapped, packing.Sorted]] = {}  # By file.
 
     def stripes(self, wanted: Callable[[], bool] = lambda: True) -> Iterator[Any]:
         """From the start. A reader that is no longer `wanted` is interrupted before it takes from another."""
@@ -75,18 +80,32 @@ class Share:
                     self._forgotten += 1
             yield stripe
 
-    def kept_stripes(self, ids: range | None = None) -> Iterator[Any]:
-        """With `ids`, only those rows of a shuffle."""
+    def kept_stripes(self) -> Iterator[Any]:
         for item in self._kept():
             self._link.tick()
-            stripe = _open(self._link, item, ids)
-            if ids is None or len(stripe["ids"]):
-                yield stripe
+            yield _open(self._link, item)
+
+    def sweep(self, ids: range, keep_open: bool) -> Iterator[Any]:
+        """Those rows of a shuffle. With `keep_open`, the next sweep need not open the stripes again."""
+        for item in self._kept():
+            self._link.tick()
+            if (opened := self._swept.get(item.payload)) is None:
+                opened = (file := _from_file(spool.Mapped, item.payload)), file.message.open()
+                if keep_open and len(self._swept) < _MOST_OPEN:
+                    self._swept[item.payload] = opened
+            part = opened[1].part(item.skip, ids)
+            opened[0].release_pages()
+            if len(part["ids"]):
+                yield part
+
+    def close_files(self) -> None:
+        self._swept.clear()
 
     def kept_sizes(self) -> tuple[list[int], int]:
         """The bytes of each stripe, and about how many of those are read however few of its rows are."""
-        items = self._kept()
-        parts = _payload(max(items, key=lambda item: item.nbytes), mapped=True).parts if items else [b""]
+        if not (items := self._kept()):
+            return [], 0
+        parts = _from_file(spool.Mapped, max(items, key=lambda item: item.nbytes).payload).message.parts
         return [item.nbytes for item in items], len(parts[0]) + LARGE * len(parts)
 
     def _kept(self) -> list[Item]:
