@@ -207,6 +207,9 @@ def test_offsets_beyond_the_items_are_refused(offsets):
         lambda: compiled.speedups.gather([(None, items, offsets)], np.empty(1, np.uint8), False),
         lambda: compiled.speedups.measure([(np.array([0, 5]), items, offsets)], np.zeros(3, np.int32)),
         lambda: compiled.speedups.measure([(offsets, items, slice(None))], np.zeros(2, np.int32)),
+        lambda: compiled.speedups.collect([items], np.array([0, *offsets]), np.empty(6, np.uint8)),
+        lambda: compiled.speedups.collect([items], np.array([offsets[0] or 1, 0, 5]), items.copy()),
+        lambda: compiled.speedups.collect([items], np.array([0, 0, 5]), np.empty(offsets[1], np.uint8)),
         lambda: compiled.speedups.spread(items, offsets, np.empty((2, 2), np.uint8)),
     ]:
         with pytest.raises(ValueError, match="offsets"):
@@ -236,6 +239,23 @@ def test_rows_are_gathered_with_their_checksum_and_nothing_else_is_written(
     found = compiled.speedups.gather(pieces, memory[start:][: len(expected)], streams)
     assert memory.tolist() == [0] * start + expected.tolist() + [0] * (150 - start)
     assert found == (google_crc32c.value(expected.tobytes()) if streams and CAN_STREAM else None)
+
+
+@given(st.integers(0, 2**32), st.lists(st.integers(1, 30), min_size=1, max_size=5))
+def test_a_shuffle_takes_long_rows_from_their_pieces_with_their_checksum(seed, sizes):
+    rng, count = np.random.default_rng(seed), sum(sizes)
+    values = [rng.bytes(rng.choice([0, 3, 5000, 9000])) for _ in range(count)]
+    matrix, ids = rng.random((count, 3, 400))[..., ::2], rng.permutation(count)
+    pieces = [
+        {"x": Text(pa.array(values)[start:stop], (stop - start,)), "y": matrix[start:stop]}
+        for start, stop in itertools.pairwise(itertools.accumulate(sizes, initial=0))
+    ]
+    chunk = chunks.Chunk(count, pieces, True, sizes).with_ids(ids)
+    _, payload = chunk.chosen(ids % 2 == 0, room := Room())
+    found, rows = payload.open().part(0, None)["rows"], np.argsort(ids)[::2]
+    assert arrays.plain(found["x"]).tolist() == [values[row] for row in rows]
+    assert described(found["y"]) == described(matrix[rows])
+    assert room.checksum(payload, 5) == Room().checksum(payload, 5)
 
 
 def data_and_offsets(values):

@@ -97,6 +97,38 @@ static PyObject *gather(PyObject *module, PyObject *arguments) {
     return streams ? PyLong_FromUnsignedLong(stream_close(&stream)) : Py_NewRef(Py_None);
 }
 
+/* The values of a span, which is an array's number, a start and an end. */
+static inline int as_span(PyObject *arrays, Numbers spans, npy_intp n, Items *values) {
+    npy_int64 number = at(spans, 3 * n), start = at(spans, 3 * n + 1), end = at(spans, 3 * n + 2);
+    if ((npy_uint64)number >= (npy_uint64)PyList_GET_SIZE(arrays)) return misfit(), 0;
+    if (!as_items(PyList_GET_ITEM(arrays, number), values)) return 0;
+    if (!lies_in(start, end, values->count)) return misfit(), 0;
+    values->data += start * values->width, values->count = end - start;
+    return 1;
+}
+
+static PyObject *collect(PyObject *module, PyObject *arguments) {
+    PyObject *arrays;
+    Numbers spans;
+    Items out, row;
+    Stream stream;
+    if (!PyArg_ParseTuple(arguments, "O!O&O&", &PyList_Type, &arrays, as_numbers, &spans, as_items, &out)) return NULL;
+    if (!out.is_writeable) return misfit();
+    int streams = can_stream();
+    stream_open(&stream, out.data);
+    for (npy_intp n = 0, count = spans.size / 3; n < count; n++) {
+        if (!as_span(arrays, spans, Py_MIN(n + ROWS_AHEAD, count - 1), &row)) return NULL;
+        stream_expect(&stream, row.data, Py_MIN(AHEAD, row.count * row.width));
+        if (!as_span(arrays, spans, n, &row)) return NULL;
+        if (row.width != out.width || row.count > out.count) return misfit();
+        if (streams) stream_write(&stream, row.data, row.count * row.width);
+        else memcpy(out.data, row.data, row.count * row.width);
+        out.data += row.count * row.width, out.count -= row.count;
+    }
+    if (out.count) return misfit();
+    return streams ? PyLong_FromUnsignedLong(stream_close(&stream)) : Py_NewRef(Py_None);
+}
+
 static PyObject *spread(PyObject *module, PyObject *arguments) {
     Items items, out;
     Numbers lengths;
@@ -115,7 +147,8 @@ static PyMethodDef methods[] = {
     {"fill", tfos_fill, METH_VARARGS},   {"views", tfos_views, METH_VARARGS},
     {"texts", tfos_texts, METH_VARARGS}, {"categories", tfos_categories, METH_VARARGS},
     {"measure", measure, METH_VARARGS},  {"gather", gather, METH_VARARGS},
-    {"spread", spread, METH_VARARGS},    {NULL}};
+    {"collect", collect, METH_VARARGS},  {"spread", spread, METH_VARARGS},
+    {NULL}};
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_speedups", NULL, -1, methods};
 
 PyMODINIT_FUNC PyInit__speedups(void) { return _import_array() < 0 ? NULL : PyModule_Create(&definition); }

@@ -27,5 +27,8 @@ def gather(
 ) -> int | None:
     """Fills `out` with their values; with no offsets, a row is one. Returns the CRC-32C, if it `streams` and can."""
 
+def collect(arrays: list[np.ndarray], spans: np.ndarray, out: np.ndarray) -> int | None:
+    """The same for long rows in any order. Three numbers of `spans` give a row's array, start and end."""
+
 def spread(items: np.ndarray, lengths: np.ndarray, out: np.ndarray) -> None:
     """Starts each row of `out` with its number of the items."""

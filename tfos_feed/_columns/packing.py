@@ -7,8 +7,19 @@ from typing import Any
 import numpy as np
 
 from tfos_feed._columns import arrays, compiled
-from tfos_feed._columns.layouts import Column, Gaps, Ragged, Rows, Sparse, Text, buffers_of, compiled_for
+from tfos_feed._columns.layouts import (
+    Column,
+    Gaps,
+    Ragged,
+    Rows,
+    Sparse,
+    Text,
+    buffers_of,
+    compiled_for,
+    offsets_for,
+)
 from tfos_feed._core import nest
+from tfos_feed._core.nest import Path
 from tfos_feed._wire.shared_memory import Room
 
 _LONG_ROW = 128  # Bytes.
@@ -62,6 +73,43 @@ class Pixels:
         return Pixels(self.values[rows])
 
 
+class _LongRows:
+    """Binary values, strings or arrays that stay in their pieces, since joining those would be one more copy."""
+
+    def __init__(self, parts: Sequence[Column]) -> None:
+        self._first = parts[0]
+        buffers = [
+            buffers_of(part.array) if type(part) is Text else (np.arange(len(part) + 1), part)
+            for part in parts
+        ]
+        self._values = [np.ascontiguousarray(values) for _, values in buffers]
+        self._spans = np.concatenate(
+            [np.stack([np.full(len(at) - 1, n), at[:-1], at[1:]], 1) for n, (at, _) in enumerate(buffers)]
+        )
+
+    def packed(self, rows: Rows, room: Room) -> Any:
+        spans, like = self._spans[rows], self._values[0]
+        offsets = offsets_for(spans[:, 2] - spans[:, 1])
+        out = room.empty((int(offsets[-1]), *like.shape[1:]), like.dtype)
+        if (checksum := compiled.speedups.collect(self._values, spans.ravel(), out)) is not None:
+            room.note_checksum(out, checksum)
+        if type(self._first) is not Text:
+            return out
+        return Deferred(Text.of, (self._first.kind, room.join([offsets]), out, (len(spans),)))
+
+
+def whole(parts: Sequence[Column], path: Path) -> Any:
+    """Pieces of one kind, as one from which `rows_of` takes rows in any order."""
+    match first := parts[0]:
+        case Text(ndim=1) if compiled.speedups and first.array.nbytes >= _LONG_ROW * len(first):
+            return _LongRows(parts)
+        case np.ndarray() if (
+            compiled_for(first) and first[:1].nbytes >= _LONG_ROW and not Pixels.may_be(first)
+        ):
+            return _LongRows(parts)
+    return arrays.concat(parts, path)
+
+
 def rows_of(pieces: Sequence[tuple[Column, Rows]], room: Room) -> Any:
     """One column of a stripe, from the pieces of a column that it has rows in. They are all of one kind."""
     columns, places = zip(*pieces, strict=True)
@@ -72,6 +120,8 @@ def rows_of(pieces: Sequence[tuple[Column, Rows]], room: Room) -> Any:
     match first := columns[0]:
         case np.ndarray() if not Pixels.may_be(first):
             return _gathered(pieces, room)
+        case _LongRows():
+            return first.packed(places[0], room)
         case Pixels():
             return Pixels(of(column.values for column in columns))
         case Sparse():

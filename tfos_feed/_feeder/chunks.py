@@ -67,7 +67,7 @@ class Chunk:
     @cached_property
     def _whole(self) -> Any:
         columns = zip(*map(_columns_of, self.content), strict=True)
-        return nest.transform(lambda path, _: arrays.concat(next(columns), path), self.content[0])
+        return nest.transform(lambda path, _: packing.whole(next(columns), path), self.content[0])
 
     def with_ids(self, ids: np.ndarray) -> "Chunk":
         own = np.split(ids, np.cumsum(self.sizes[:-1], dtype=int))
