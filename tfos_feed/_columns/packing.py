@@ -91,11 +91,15 @@ class _LongRows:
         spans, like = self._spans[rows], self._values[0]
         offsets = offsets_for(spans[:, 2] - spans[:, 1])
         out = room.empty((int(offsets[-1]), *like.shape[1:]), like.dtype)
-        if (checksum := compiled.speedups.collect(self._values, spans.ravel(), out)) is not None:
-            room.note_checksum(out, checksum)
+        room.note_checksum(out, compiled.speedups.collect(self._values, spans.ravel(), out))
         if type(self._first) is not Text:
             return out
         return Deferred(Text.of, (self._first.kind, room.join([offsets]), out, (len(spans),)))
+
+
+def _has_long_rows(column: np.ndarray) -> bool:
+    """That the compiled module can copy."""
+    return compiled_for(column) and column[:1].nbytes >= _LONG_ROW
 
 
 def whole(parts: Sequence[Column], path: Path) -> Any:
@@ -103,9 +107,7 @@ def whole(parts: Sequence[Column], path: Path) -> Any:
     match first := parts[0]:
         case Text(ndim=1) if compiled.speedups and first.array.nbytes >= _LONG_ROW * len(first):
             return _LongRows(parts)
-        case np.ndarray() if (
-            compiled_for(first) and first[:1].nbytes >= _LONG_ROW and not Pixels.may_be(first)
-        ):
+        case np.ndarray() if _has_long_rows(first) and not Pixels.may_be(first):
             return _LongRows(parts)
     return arrays.concat(parts, path)
 
@@ -150,14 +152,13 @@ def _count(place: Rows, rows: int) -> int:
 def _gather(pieces: list[_Piece], rows: int, items: int, room: Room) -> np.ndarray:
     out = room.empty((items, *pieces[0][1].shape[1:]), pieces[0][1].dtype)
     streams = out.nbytes >= max(_LONG_ROW * rows, _BEYOND_THE_CACHE)
-    if (checksum := compiled.speedups.gather(pieces, out, streams)) is not None:
-        room.note_checksum(out, checksum)
+    room.note_checksum(out, compiled.speedups.gather(pieces, out, streams))
     return out
 
 
 def _gathered(pieces: Sequence[tuple[np.ndarray, Rows]], room: Room) -> np.ndarray:
     (column, place), *others = pieces
-    if compiled_for(column) and column[:1].nbytes >= _LONG_ROW:
+    if _has_long_rows(column):
         count = sum(_count(place, len(column)) for column, place in pieces)
         return _gather([(None, np.ascontiguousarray(c), place) for c, place in pieces], count, count, room)
     if others or isinstance(place, slice) or not column.flags.c_contiguous:

@@ -130,9 +130,10 @@ class Room:
         out = self.empty(shape, np.dtype(parts[0].dtype if dtype is None else dtype))
         return np.concatenate(parts, out=out, casting="unsafe")
 
-    def note_checksum(self, array: "np.ndarray", checksum: int) -> None:
-        """Of an array that goes into the payload as it is."""
-        self._checksums[_address(array), array.nbytes] = checksum
+    def note_checksum(self, array: "np.ndarray", checksum: int | None) -> None:
+        """Of an array that goes into the payload as it is, if one was taken while it was filled."""
+        if checksum is not None:
+            self._checksums[_address(array), array.nbytes] = checksum
 
     def checksum(self, payload: Payload, running: int) -> int:
         import google_crc32c
