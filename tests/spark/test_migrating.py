@@ -108,6 +108,13 @@ def test_input_mapping_custom_queues_and_a_list_as_argv(spark):
     assert cluster.shutdown() == [(["program", "--flag"], {"first": [1, 3], "second": [2, 4]}, own, True)]
 
 
+def test_a_list_of_other_things_than_strings_is_no_argv(sc):
+    cluster = TFCluster.run(
+        sc, lambda args, ctx: (args, sys.argv), [0.1, "adam"], 1, input_mode=TFCluster.InputMode.TENSORFLOW
+    )
+    assert cluster.shutdown() == [([0.1, "adam"], ["-c"])]
+
+
 def test_feeding_a_queue_that_nobody_reads_is_an_error(sc):
     cluster = TFCluster.run(
         sc, lambda args, ctx: ctx.get_data_feed().next_batch(1), None, 1, queues=["input", "other"]

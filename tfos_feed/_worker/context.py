@@ -158,7 +158,8 @@ class Context:
     def _call(self, map_fun: Callable[[Any, "Context"], Any], tf_args: Any) -> Any:
         argv, value = sys.argv, None
         Context._current = self
-        if isinstance(tf_args, list):
+        # TensorFlow's import fails on anything but strings there.
+        if isinstance(tf_args, list) and all(isinstance(each, str) for each in tf_args):
             sys.argv = tf_args
         try:
             value = map_fun(tf_args, self)
