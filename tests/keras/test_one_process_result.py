@@ -1,6 +1,8 @@
 """Promise 11: several workers give the result of one process, or say before the first step why they cannot."""
 
 import csv
+import os
+import sys
 import traceback
 
 import keras_options as options
@@ -181,6 +183,25 @@ def test_a_step_is_one_collective_whose_size_follows_the_rows_and_not_the_tables
     for (small, others), (large, _) in options.train(TFCluster.run(sc, main, None, 2), sc):
         assert small == large and others == 0
         assert len(small) == 5 + 2  # The steps, the end of the rows, and the epoch's logs.
+        assert {size % 16 for size in small} == {0}  # Else TensorFlow copies a buffer to cut it.
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Only on Linux are threads bound to cores.")
+def test_workers_on_one_host_keep_to_their_own_cores_once_they_use_the_strategy(sc):
+    def main(args, ctx):
+        import tensorflow as tf
+
+        os.sched_setaffinity(0, args)
+        ctx.strategy(), ctx.strategy()
+        inner = tf.function(lambda x: tf.linalg.matmul(x, x))
+        assert tf.function(lambda x: tf.py_function(inner, [x], tf.float32))(tf.ones([9, 9]))[0, 0] == 9
+        return {frozenset(os.sched_getaffinity(int(thread))) for thread in os.listdir("/proc/self/task")}
+
+    two = sorted(os.sched_getaffinity(0))[:2]
+    cluster = TFCluster.run(
+        sc, main, two, 2, input_mode=TFCluster.InputMode.TENSORFLOW, env={"TF_NUM_INTRAOP_THREADS": "1"}
+    )
+    assert cluster.shutdown() == [{frozenset(two[:1])}, {frozenset(two[-1:])}]
 
 
 def test_an_embeddings_rows_that_outgrow_their_place_are_sent_again(sc):

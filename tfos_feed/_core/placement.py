@@ -54,6 +54,19 @@ def threads(role: Role, placed: Mapping[Role, Offer], executor_cores: int | None
     return max(share, 1)
 
 
+def cores(
+    role: Role, cluster_spec: Mapping[str, list[str]], allowed: Collection[int], threads: int
+) -> set[int]:
+    """A worker's equal part of the cores that it shares with others. All of them if no such part holds its threads."""
+    own = cluster_spec[role.job_name][role.task_index]
+    workers = [address for job in cluster_spec if job not in ONLY_SERVES for address in cluster_spec[job]]
+    here = [address for address in workers if _host(address) == _host(own)]
+    each, left = divmod(len(allowed), len(here))
+    if left or not 0 < threads <= each:
+        return set(allowed)
+    return set(sorted(allowed)[each * here.index(own) :][:each])
+
+
 def tf_job(job_name: str) -> str:
     """TensorFlow knows a master node only as the chief."""
     return job_name if job_name in (*ONLY_SERVES, "worker") else "chief"
@@ -67,13 +80,17 @@ def tf_config(role: Role, cluster_spec: Mapping[str, list[str]]) -> str:
 
 def past_the_proxy(cluster_spec: Mapping[str, list[str]], env: Mapping[str, str]) -> str:
     """A value for `no_grpc_proxy`. Only gRPC reads that, and then in place of `no_proxy`."""
-    hosts = [address.rpartition(":")[0].strip("[]") for job in cluster_spec.values() for address in job]
+    hosts = [_host(address) for job in cluster_spec.values() for address in job]
     before = env.get("no_grpc_proxy", env.get("no_proxy", ""))
     return ",".join(filter(None, dict.fromkeys([before, "localhost", *hosts])))
 
 
 def host_port(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def _host(address: str) -> str:
+    return address.rpartition(":")[0].strip("[]")
 
 
 def missing(placed: Collection[Role], wanted: Sequence[Role]) -> str:

@@ -2,9 +2,10 @@
 
 import contextlib
 import ctypes
+import os
 import signal
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
@@ -47,6 +48,14 @@ def patient_threads() -> Iterator[None]:
         yield
     finally:
         _call("sched_setscheduler", 0, _SCHED_OTHER, no_priority)
+
+
+def keep_to_cores(choose: Callable[[set[int]], set[int]]) -> None:
+    """Binds every thread of this process, and those to come, to a choice of the cores that it may use."""
+    if sys.platform == "linux" and (chosen := choose(allowed := os.sched_getaffinity(0))) != allowed:
+        for thread in os.listdir("/proc/self/task"):
+            with contextlib.suppress(OSError):  # It has ended, or the host forbids this.
+                os.sched_setaffinity(int(thread), chosen)
 
 
 def reuse_freed_memory(one_arena: bool = False) -> None:

@@ -10,7 +10,7 @@ A collective's key is the size of its buffer. TensorFlow then has to look it up 
 workers agree on it however often each of them has traced.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -23,7 +23,8 @@ _WIRE_TYPES = (tf.float32, tf.float64)
 # Two replicas need one hop to gather, and two to reduce. Above this many values the copies cost more.
 _GATHER_MOST = 1 << 20
 _HALF_BITS = 20  # An id travels as two floats, each of which holds this many bits exactly.
-_CAPACITIES = np.unique(np.ceil(2 ** (np.arange(8 * 31) / 8)).astype(np.int64))
+_ALIGNED = 16  # TensorFlow cuts a buffer without copying it where every part is a multiple of 64 bytes.
+_CAPACITIES = _ALIGNED * np.unique(np.ceil(2 ** (np.arange(8 * 27) / 8)).astype(np.int64))
 _FADE = 64  # The largest size seen loses this part of itself in each step.
 
 
@@ -172,16 +173,18 @@ class _Parcel:
             at: each for at, each in tensors.items() if at < gradients and at not in self._tables
         }
         self._values = {at: each for at, each in tensors.items() if at >= gradients}
-        self._split_at = sum(each.shape.num_elements() for each in self._gradients.values())
-        self.dense = self._flat([self._flat(self._gradients.values(), rows), *self._values.values()])
+        self._split_at = sum(_aligned(each.shape.num_elements()) for each in self._gradients.values())
+        weighed = self._flat(self._padded(self._gradients.values()), rows)
+        self.dense = self._flat(self._padded([weighed, *self._values.values()]))
         self.widths = [table.values.shape[1:].num_elements() for table in self._tables.values()]
-        self.header = 2 * len(self._tables)
+        self.header = _aligned(2 * len(self._tables))
         self.place = None
         if self._tables:
             ids = [tf.cast(table.indices, tf.int64) for table in self._tables.values()]
             counts = tf.concat(tf.shape_n(ids, tf.int64), 0)
             weighed = self._flat([table.values for table in self._tables.values()], rows)
-            self.place = self._flat([_halves(counts), weighed, _halves(tf.concat(ids, 0))])
+            header = self._padded([tf.ensure_shape(_halves(counts), [2, len(ids)])])
+            self.place = self._flat([*header, weighed, _halves(tf.concat(ids, 0))])
 
     def needed(self, places: Any) -> Any:
         """The size of the largest place, had none been cut off."""
@@ -204,7 +207,7 @@ class _Parcel:
             parts = [self.header, tf.reduce_sum(sizes), 2 * tf.reduce_sum(counts), -1]
             _, rows, ids, _ = tf.split(place, tf.stack(parts), num=4)
             all_rows.append(tf.split(scaled(rows), sizes, num=len(self._tables)))
-            all_ids.append(tf.split(_whole(ids), counts, num=len(self._tables)))
+            all_ids.append(tf.split(_whole(tf.reshape(ids, [2, -1])), counts, num=len(self._tables)))
         for number, (at, like) in enumerate(self._tables.items()):
             rows, ids = (tf.concat([each[number] for each in parts], 0) for parts in (all_rows, all_ids))
             rows = tf.cast(tf.reshape(rows, [-1, *like.values.shape[1:]]), like.dtype)
@@ -212,8 +215,14 @@ class _Parcel:
         return found
 
     def _counts(self, places: Any) -> Any:
-        headers = tf.concat([place[: self.header] for place in places], 0)
-        return tf.reshape(_whole(headers), [-1, len(self._tables)])
+        headers = tf.stack([place[: 2 * len(self._tables)] for place in places])
+        return _whole(tf.reshape(headers, [len(places), 2, -1]))
+
+    def _padded(self, tensors: Iterable[Any]) -> Iterator[Any]:
+        for tensor in tensors:
+            yield tensor
+            if lacking := -tensor.shape.num_elements() % _ALIGNED:
+                yield tf.zeros([lacking], self._wire)
 
     def _flat(self, tensors: Any, rows: Any = None) -> Any:
         parts = [tf.reshape(tf.cast(each, self._wire), [-1]) for each in tensors]
@@ -223,19 +232,24 @@ class _Parcel:
 
 
 def _unflattened(flat: Any, likes: dict[int, Any]) -> dict[int, Any]:
-    parts = tf.split(flat, [like.shape.num_elements() for like in likes.values()]) if likes else []
+    sizes = [like.shape.num_elements() for like in likes.values()]
+    parts = tf.split(flat, list(map(_aligned, sizes))) if likes else []
     return {
-        at: tf.cast(tf.reshape(part, like.shape), like.dtype)
-        for (at, like), part in zip(likes.items(), parts, strict=True)
+        at: tf.cast(tf.reshape(part[:size] if size % _ALIGNED else part, like.shape), like.dtype)
+        for (at, like), part, size in zip(likes.items(), parts, sizes, strict=True)
     }
 
 
+def _aligned(size: int) -> int:
+    return size + -size % _ALIGNED
+
+
 def _halves(numbers: Any) -> Any:
-    return tf.stack([tf.bitwise.right_shift(numbers, _HALF_BITS), numbers & ((1 << _HALF_BITS) - 1)], 1)
+    return tf.stack([tf.bitwise.right_shift(numbers, _HALF_BITS), numbers & ((1 << _HALF_BITS) - 1)])
 
 
 def _whole(halves: Any) -> Any:
-    high, low = tf.unstack(tf.reshape(tf.cast(halves, tf.int64), [-1, 2]), 2, axis=1)
+    high, low = tf.unstack(tf.cast(halves, tf.int64), 2, axis=-2)
     return tf.bitwise.left_shift(high, _HALF_BITS) + low
 
 

@@ -149,12 +149,14 @@ def has_run_an_op() -> bool:
     return context.context()._context_handle is not None
 
 
-def stop_idle_threads_spinning() -> None:
-    """They take the cores from the threads that serve a collective. Where this has no effect, a step is slower."""
+def tune_for_collectives() -> None:
+    """Where this has no effect, a step is slower."""
     from tensorflow.python.eager import context
 
     config = getattr(context.context(), "_config", None) or tf.compat.v1.ConfigProto()
+    # Idle threads that spin take the cores from those that serve a collective.
     config.experimental.disable_thread_spinning = True
+    config.experimental.recv_buf_max_chunk = 64 << 10  # Else each 4 kB that is sent is an allocation.
     context.context()._config = config
 
 

@@ -1,11 +1,13 @@
 """`ctx.strategy()`: TensorFlow's own strategies, mended for Keras 3 and for datasets that are shared out already."""
 
+import os
 from collections.abc import Callable
 from typing import Any
 
 import keras
 import tensorflow as tf
 
+from tfos_feed._core import placement
 from tfos_feed._host import libc
 from tfos_feed._worker import exceptions, stacks
 from tfos_feed._worker.keras import (
@@ -109,7 +111,7 @@ class _Trainers(tf.distribute.cluster_resolver.TFConfigClusterResolver):
 
 class _ManyWorkers(_ForKeras, tf.distribute.MultiWorkerMirroredStrategy):
     def __init__(self, options: Any) -> None:
-        internals.stop_idle_threads_spinning()
+        internals.tune_for_collectives()
         with libc.patient_threads():  # TensorFlow starts its own here.
             if _logical_cpus() == 1:
                 super().__init__(_Trainers(), options)
@@ -141,8 +143,12 @@ class Strategies:
                 "The strategy has been made already, by ctx.strategy() or feed.dataset(). Give "
                 "communication_options in a call before those, at the top of map_fun."
             )
+        is_first = not self._link.in_lockstep
         self._in_use, self._link.in_lockstep = True, self._many
-        return self._made(options)
+        strategy = self._made(options)
+        if is_first and self._many and not tf.config.get_visible_devices("GPU"):
+            self._keep_to_own_cores()
+        return strategy
 
     def prepare(self) -> None:
         """A dataset runs TensorFlow ops, and after those no strategy could be made."""
@@ -157,6 +163,16 @@ class Strategies:
                     "several workers read feed.dataset() and no strategy is in use, so they are training separate "
                     "models, each on its share of the rows. Build the model under ctx.strategy().scope()."
                 )
+
+    def _keep_to_own_cores(self) -> None:
+        """A step passes through many threads, and would leave its cache each time that it changed cores.
+
+        This comes after TensorFlow has sized its pools: with a single thread, a nested call could deadlock.
+        """
+        role, spec = self._link.briefing.role, self._link.briefing.cluster_spec
+        asked = tf.config.threading.get_intra_op_parallelism_threads()
+        threads = asked or int(os.environ.get("TF_NUM_INTRAOP_THREADS") or 0)
+        libc.keep_to_cores(lambda allowed: placement.cores(role, spec, allowed, threads))
 
     def _made(self, options: Any = None) -> Any:
         if self._strategy is None:
