@@ -4,9 +4,11 @@ import argparse
 import json
 import os
 import queue
+import re
 import socket
 import sys
 import time
+import urllib.error
 import urllib.request
 from types import SimpleNamespace
 
@@ -203,9 +205,14 @@ def test_tensorboard_answers_and_has_the_feeds_scalars(sc, tmp_path):
     cluster = TFCluster.run(
         sc, lambda args, ctx: len(list(ctx.get_data_feed().batches(2))), None, 1, **options
     )
-    assert cluster.tensorboard_url() == f"http://127.0.0.1:{port}"
-    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(cluster.tensorboard_url()) as page:
+    url, opener = cluster.tensorboard_url(), urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    assert (secret := re.fullmatch(rf"http://127\.0\.0\.1:{port}/([0-9a-f]{{32}})/", url))
+    with opener.open(url) as page:
         assert b"TensorBoard" in page.read()
+    for path in "", "data/runs":
+        with pytest.raises(urllib.error.HTTPError, match="404"):
+            opener.open(f"http://127.0.0.1:{port}/{path}")
+    assert not [command for *_, command in leaks.marked() if secret[1] in command]
     assert "The bottleneck was Spark" in str(cluster.train(sc.parallelize(range(10))))
     scalars = accumulator.EventAccumulator(str(tmp_path / "tfos_feed")).Reload()
     assert set(scalars.Tags()["scalars"]) == {

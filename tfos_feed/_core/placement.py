@@ -1,5 +1,6 @@
 """Which node has which role, on which executor, with how many threads and which surroundings."""
 
+import hmac
 import json
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
@@ -54,19 +55,6 @@ def threads(role: Role, placed: Mapping[Role, Offer], executor_cores: int | None
     return max(share, 1)
 
 
-def cores(
-    role: Role, cluster_spec: Mapping[str, list[str]], allowed: Collection[int], threads: int
-) -> set[int]:
-    """A worker's equal part of the cores that it shares with others. All of them if no such part holds its threads."""
-    own = cluster_spec[role.job_name][role.task_index]
-    workers = [address for job in cluster_spec if job not in ONLY_SERVES for address in cluster_spec[job]]
-    here = [address for address in workers if _host(address) == _host(own)]
-    each, left = divmod(len(allowed), len(here))
-    if left or not 0 < threads <= each:
-        return set(allowed)
-    return set(sorted(allowed)[each * here.index(own) :][:each])
-
-
 def tf_job(job_name: str) -> str:
     """TensorFlow knows a master node only as the chief."""
     return job_name if job_name in (*ONLY_SERVES, "worker") else "chief"
@@ -80,9 +68,25 @@ def tf_config(role: Role, cluster_spec: Mapping[str, list[str]]) -> str:
 
 def past_the_proxy(cluster_spec: Mapping[str, list[str]], env: Mapping[str, str]) -> str:
     """A value for `no_grpc_proxy`. Only gRPC reads that, and then in place of `no_proxy`."""
-    hosts = [_host(address) for job in cluster_spec.values() for address in job]
     before = env.get("no_grpc_proxy", env.get("no_proxy", ""))
-    return ",".join(filter(None, dict.fromkeys([before, "localhost", *hosts])))
+    return ",".join(filter(None, dict.fromkeys([before, "localhost", *hosts(cluster_spec)])))
+
+
+def hosts(cluster_spec: Mapping[str, list[str]]) -> list[str]:
+    return [_host(address) for job in cluster_spec.values() for address in job]
+
+
+def host(role: Role, cluster_spec: Mapping[str, list[str]]) -> str:
+    return _host(cluster_spec[role.job_name][role.task_index])
+
+
+def port(role: Role, cluster_spec: Mapping[str, list[str]]) -> int:
+    return int(cluster_spec[role.job_name][role.task_index].rpartition(":")[2])
+
+
+def tensorboard_path(key: bytes) -> str:
+    """TensorBoard has no login, so its pages lie under a path that only the cluster's key leads to."""
+    return "/" + hmac.new(key, b"tensorboard", "sha256").hexdigest()[:32]
 
 
 def host_port(host: str, port: int) -> str:

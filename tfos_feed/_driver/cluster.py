@@ -13,7 +13,7 @@ from typing import Any
 from tfos_feed._core import options as checks
 from tfos_feed._core.log import NOTICE_SECONDS, log
 from tfos_feed._core.options import ClusterOptions
-from tfos_feed._core.placement import host_port
+from tfos_feed._core.placement import host_port, tensorboard_path
 from tfos_feed._core.report import TrainReport
 from tfos_feed._driver import launcher, pickling
 from tfos_feed._driver.attempts import Attempts, OnReport
@@ -101,8 +101,9 @@ class TFCluster:
         ]
 
     def tensorboard_url(self) -> str | None:
-        boards = (node for node in self._attempts.coordinator.nodes() if node.tb_port)
-        return next((f"http://{host_port(node.offer.host, node.tb_port)}" for node in boards), None)
+        coordinator = self._attempts.coordinator
+        boards = (host_port(node.offer.host, node.tb_port) for node in coordinator.nodes() if node.tb_port)
+        return next((f"http://{board}{tensorboard_path(coordinator.key)}/" for board in boards), None)
 
     def train(
         self,

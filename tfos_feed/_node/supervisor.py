@@ -14,6 +14,7 @@ from tfos_feed._core.failures import WHY_LOST, Failure
 from tfos_feed._core.messages import BEAT, Address
 from tfos_feed._core.options import port_range
 from tfos_feed._core.orders import Order, ProcessOrders
+from tfos_feed._core.placement import tensorboard_path
 from tfos_feed._node.launch import CONNECT_SECONDS, Setup
 from tfos_feed._node.manager import Node
 from tfos_feed._node.output import Output
@@ -91,7 +92,8 @@ class Supervisor(ProcessOrders):
         self._tf_socket = self._bind(host, "TENSORFLOW_PORT")
         if self._settings.tensorboard and self._setup.role.rank == 0:
             log_dir = self._settings.log_dir or os.path.join(self._folder, "tensorboard")
-            self._board = TensorBoard(self._bind(host, "TENSORBOARD_PORT"), log_dir, self._folder)
+            path = tensorboard_path(self._settings.key)
+            self._board = TensorBoard(self._bind(host, "TENSORBOARD_PORT"), path, log_dir, self._folder)
         self._worker.stage_broadcasts()
         ports = self._tf_socket.getsockname()[1], self._board.port if self._board else 0
         self._control.register(self._setup.role, address, self._local, *ports, os.getpid())

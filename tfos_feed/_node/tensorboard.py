@@ -8,10 +8,12 @@ import sys
 import time
 
 _START_SECONDS = 120
+# The secret path comes on the standard input, as every user of the host can read a command line.
+_MAIN = "import sys, tensorboard.main; sys.argv.append(input()); tensorboard.main.run_main()"
 
 
 class TensorBoard:
-    def __init__(self, reserved: socket.socket, log_dir: str, folder: str) -> None:
+    def __init__(self, reserved: socket.socket, path: str, log_dir: str, folder: str) -> None:
         if importlib.util.find_spec("tensorboard") is None:
             raise ImportError(
                 "tensorboard=True needs TensorBoard on the executors: install tfos-feed with its "
@@ -30,17 +32,20 @@ class TensorBoard:
         process = subprocess.Popen(
             [
                 sys.executable,
-                "-m",
-                "tensorboard.main",
+                "-c",
+                _MAIN,
                 where,
                 f"--host={host}",
                 f"--port={self.port}",
                 "--load_fast=false",
             ],
-            stdin=subprocess.DEVNULL,
+            stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             env={**os.environ, "TMPDIR": folder, "CUDA_VISIBLE_DEVICES": ""},
         )
+        assert process.stdin
+        with process.stdin:
+            process.stdin.write(f"--path_prefix={path}\n".encode())
         self._wait_until_it_answers(process, host)
 
     def _wait_until_it_answers(self, process: "subprocess.Popen[bytes]", host: str) -> None:
