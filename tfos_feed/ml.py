@@ -121,6 +121,7 @@ class _KerasEstimator(Estimator[Any], _params.TrainingParams, _Saved):
         feedOptions: Mapping[str, Any] | None = None,
         clusterOptions: Mapping[str, Any] | None = None,
         trainOptions: Mapping[str, Any] | None = None,
+        strategyOptions: Mapping[str, Any] | Callable[[], Mapping[str, Any]] | None = None,
         **hyperparameters: Any,
     ) -> None:
         given = dict(locals())
@@ -171,6 +172,7 @@ class _KerasEstimator(Estimator[Any], _params.TrainingParams, _Saved):
             train_options.get("validation") is not None,
             cluster_options.get("checkpoint_dir") is not None,
             largest_label,
+            self.getStrategyOptions() or {},
         )
         nodes = (
             self.getNumWorkers() + cluster_options.get("num_ps", 0) + bool(cluster_options.get("eval_node"))

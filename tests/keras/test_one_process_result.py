@@ -2,22 +2,43 @@
 
 import csv
 import os
-import sys
 import traceback
 
 import keras_options as options
 import leaks
 import numpy as np
 import pytest
-from keras_options import BATCH, CASES, Case, assert_same, in_one_process, on_workers
+import random_models
+from hard_models import HARD
+from keras_options import BATCH, Case, assert_same, in_one_process, on_workers
 
 from tfos_feed import ClusterError, TFCluster
 from tfos_feed._driver.coordinator import watchdog
 
 pytestmark = pytest.mark.slow
 
+# With EVERY_MODEL=200, three workers get the whole table too, and that many random models are tried.
+EVERY_MODEL = int(os.environ.get("EVERY_MODEL", 0))
+RANDOM = {f"random model {seed}": random_models.case(seed) for seed in range(EVERY_MODEL or 8)}
+CASES = options.CASES | HARD | RANDOM
+# Three replicas sum in a ring, and have one in the middle of a gather.
+ON_THREE = [
+    "a mask",
+    "repeated ids under Adam",
+    "in-batch negatives over embeddings",
+    "a GAN",
+    "texts that are padded inside the model",
+    *list(RANDOM)[:4],
+]
 # Those that take another way through a step when a worker has several replicas.
-WITH_REPLICAS = ["global_clipnorm", "a mask", "repeated ids under Adam", "synchronised BatchNormalization"]
+WITH_REPLICAS = [
+    "global_clipnorm",
+    "a loss of one's own with a mask",
+    "repeated ids under Adam",
+    "a GAN",
+    "a layer that counts rows",
+    "run_eagerly",
+]
 
 
 def split_cpu(replicas):
@@ -27,48 +48,87 @@ def split_cpu(replicas):
     tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * replicas)
 
 
-def fit_cases(names, ctx):
-    outcomes = {}
-    for name in names:
+def fit_cases(cases, ctx):
+    outcomes, notices = {}, []
+    ctx._link.warn = notices.append
+    for name, case in cases.items():
+        notices.clear()
         try:
-            outcomes[name] = on_workers(CASES[name], ctx)
+            outcomes[name] = on_workers(case, ctx), list(notices)
         except Exception:  # One case's error is to fail that case's test.
             outcomes[name] = traceback.format_exc()
     return outcomes
 
 
 def assert_all_same(results, name):
-    expected = in_one_process(CASES[name])
     for outcomes in results:
         assert not isinstance(outcomes[name], str), outcomes[name]
-        assert_same(outcomes[name], expected, CASES[name].tolerance)
-    assert_same(results[0][name], results[-1][name], 0)
+    (first, notices), (last, _) = results[0][name], results[-1][name]
+    assert_same(first, in_one_process(CASES[name], workers=len(results)), CASES[name].tolerance)
+    assert_same(first, last, 0)
+    assert bool(notices) == CASES[name].whole, notices
+    assert all("every replica computes all rows" in notice for notice in notices)
 
 
-@pytest.fixture(scope="module")
-def two_workers(_session, scratch, request):
+def selected_cases(session, scratch, request, workers):
     """One cluster for all the cases that have been selected."""
-    names = [item.callspec.params["case"] for item in request.session.items if "case" in item.fixturenames]
+    items = (item for item in request.session.items if request.fixturename in item.fixturenames)
+    cases = {name: CASES[name] for name in (item.callspec.params["case"] for item in items)}
     check = leaks.Check(scratch)
-    results = options.train(TFCluster.run(_session, fit_cases, names, 2), _session.sparkContext)
+    results = options.train(TFCluster.run(session, fit_cases, cases, workers), session.sparkContext)
     check.assert_nothing_left()
     return results
 
 
-@pytest.mark.timeout(600)
+@pytest.fixture(scope="module")
+def two_workers(_session, scratch, request):
+    return selected_cases(_session, scratch, request, 2)
+
+
+@pytest.fixture(scope="module")
+def three_workers(_session, scratch, request):
+    return selected_cases(_session, scratch, request, 3)
+
+
+@pytest.mark.timeout(900 + 10 * EVERY_MODEL)
 @pytest.mark.parametrize("case", CASES)
 def test_two_workers_give_the_weights_and_logs_of_one_process(two_workers, case):
     assert_all_same(two_workers, case)
 
 
-def test_several_replicas_in_each_worker_give_them_too(sc):
-    def main(names, ctx):
-        split_cpu(2)
-        return fit_cases(names, ctx)
+@pytest.mark.timeout(900 + 10 * EVERY_MODEL)
+@pytest.mark.parametrize("case", CASES if EVERY_MODEL else ON_THREE)
+def test_three_workers_give_them_too(three_workers, case):
+    assert_all_same(three_workers, case)
 
-    results = options.train(TFCluster.run(sc, main, WITH_REPLICAS, 2), sc)
+
+def test_several_replicas_in_each_worker_give_them_too(sc):
+    def main(cases, ctx):
+        split_cpu(2)
+        return fit_cases(cases, ctx)
+
+    results = options.train(TFCluster.run(sc, main, {name: CASES[name] for name in WITH_REPLICAS}, 2), sc)
     for name in WITH_REPLICAS:
         assert_all_same(results, name)
+
+
+def test_the_fast_way_for_keras_own_losses_and_metrics_gives_what_the_general_one_does(sc):
+    names = ["sample weights", "metrics with a state", "reduction mean_with_sample_weight", "ignore_class"]
+
+    def main(args, ctx):
+        from tfos_feed._worker.keras import known
+
+        exchange, found = ctx.strategy().team.exchange, []
+        stock, gathers = exchange.gather, []
+        exchange.gather = lambda *args: gathers.append(1) or stock(*args)
+        for _ in "fast", "general":
+            found.append(([on_workers(CASES[name], ctx) for name in names], len(gathers)))
+            known.is_loss_by_row = known.is_metric_by_row = lambda *_: False
+        return found
+
+    for (fast, none), (general, some) in options.train(TFCluster.run(sc, main, None, 2), sc):
+        assert_same(fast, general)
+        assert none == 0 and some == 2 * len(names)
 
 
 def test_callbacks_that_write_do_so_once_and_a_backup_resumes_all_workers(sc, tmp_path):
@@ -177,87 +237,18 @@ def test_a_step_is_one_collective_whose_size_follows_the_rows_and_not_the_tables
             dataset = feed.dataset(BATCH, columns=("tokens", "y"))
             model.fit(dataset, verbose=0, shuffle=False)
             sizes.clear()
-            made = strategy._exchange.made
+            made = strategy.team.exchange.made
             model.fit(dataset, verbose=0, shuffle=False)
-            found.append((list(sizes), strategy._exchange.made - made))
+            found.append((list(sizes), strategy.team.exchange.made - made))
         return found
 
     for (small, others), (large, _) in options.train(TFCluster.run(sc, main, None, 2), sc):
         assert small == large and others == 0
-        assert len(small) == 5 + 2  # The steps, the end of the rows, and the epoch's logs.
+        assert len(small) == 5 + 1  # The steps, and the end of the rows.
         assert {size % 16 for size in small} == {0}  # Else TensorFlow copies a buffer to cut it.
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="Only on Linux are threads bound to cores.")
-def test_workers_on_one_host_keep_to_their_own_cores_once_they_use_the_strategy(sc):
-    def main(args, ctx):
-        import tensorflow as tf
-
-        os.sched_setaffinity(0, args)
-        ctx.strategy(), ctx.strategy()
-        inner = tf.function(lambda x: tf.linalg.matmul(x, x))
-        assert tf.function(lambda x: tf.py_function(inner, [x], tf.float32))(tf.ones([9, 9]))[0, 0] == 9
-        return {frozenset(os.sched_getaffinity(int(thread))) for thread in os.listdir("/proc/self/task")}
-
-    two = sorted(os.sched_getaffinity(0))[:2]
-    cluster = TFCluster.run(
-        sc, main, two, 2, input_mode=TFCluster.InputMode.TENSORFLOW, env={"TF_NUM_INTRAOP_THREADS": "1"}
-    )
-    assert cluster.shutdown() == [{frozenset(two[:1])}, {frozenset(two[-1:])}]
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="Only on Linux are threads bound to cores.")
-def test_on_one_core_a_step_runs_in_one_thread_where_it_can_and_gives_the_same_bits(sc):
-    def with_a_layer(function):
-        return Case(lambda k: options.dense(k, k.layers.Lambda(function, output_shape=(4,))))
-
-    def branching(x):
-        import tensorflow as tf
-
-        return tf.cond(tf.size(x) > 0, lambda: 2 * x, lambda: x)
-
-    def through_python(x):
-        import tensorflow as tf
-
-        def nested(x):
-            return tf.function(branching)(x) * 0
-
-        return x + tf.reshape(tf.py_function(nested, [tf.stop_gradient(x)], tf.float32), [-1, 4])
-
-    def recurrent(k):
-        return k.Sequential([k.Input((4,), dtype="int64"), k.layers.Embedding(6, 3), k.layers.LSTM(1)])
-
-    can = [options.optimizer("Adam"), CASES["repeated ids under Adam"]]
-    cannot = [with_a_layer(branching), with_a_layer(through_python), Case(recurrent, columns=("tokens", "y"))]
-
-    def main(args, ctx):
-        import keras
-
-        from tfos_feed._worker.keras import adam, inline
-
-        ctx.strategy()
-        os.sched_setaffinity(0, [sorted(os.sched_getaffinity(0))[-ctx.rank]])
-        stock, verdicts, fitted, steps = inline.is_possible, [], [], []
-        inline.is_possible = lambda concrete: steps.append(concrete) or stock(concrete)
-        for case in can + cannot:
-            steps.clear()
-            fitted.append(on_workers(case, ctx))
-            kinds = [op.type for op in steps[0].graph.get_operations()]
-            verdicts.append((stock(steps[0]), kinds.count("ResourceApplyAdagradV2")))
-        inline.pays = lambda strategy: False
-        del adam.Adam._backend_update_step
-        assert keras.optimizers.Adam._backend_update_step is keras.optimizers.SGD._backend_update_step
-        return verdicts, fitted, [on_workers(case, ctx) for case in can]
-
-    cluster = TFCluster.run(sc, main, None, 2, env={"TF_NUM_INTEROP_THREADS": "2"})
-    for verdicts, fitted, plainly in options.train(cluster, sc):
-        assert verdicts == [(True, 4), (True, 2), (False, 0), (False, 0), (False, 0)]
-        assert_same(fitted[: len(can)], plainly, 0)
-    assert_same(fitted, [in_one_process(case) for case in can + cannot])
-
-
-@pytest.mark.parametrize("on_one_core", [False, True], ids=["as it comes", "with one thread for all ops"])
-def test_an_embeddings_rows_that_outgrow_their_place_are_sent_again(sc, on_one_core):
+def test_an_embeddings_rows_that_outgrow_their_place_are_sent_again(sc):
     def build():
         import keras
 
@@ -277,8 +268,6 @@ def test_an_embeddings_rows_that_outgrow_their_place_are_sent_again(sc, on_one_c
         return model.get_weights()
 
     def main(args, ctx):
-        if on_one_core and sys.platform == "linux":  # As in a container that has one.
-            os.sched_setaffinity(0, [sorted(os.sched_getaffinity(0))[-ctx.rank]])
         with ctx.strategy().scope():
             model = build()
         return fit(model, ctx.get_data_feed().dataset(BATCH, columns=("tokens", "y")))
@@ -289,56 +278,6 @@ def test_an_embeddings_rows_that_outgrow_their_place_are_sent_again(sc, on_one_c
     rows = options.table(0)
     expected = fit(build(), tf.data.Dataset.from_tensor_slices((rows["tokens"], rows["y"])).batch(2 * BATCH))
     assert_same(results, [expected] * 2)
-
-
-def test_without_the_internals_training_is_slower_and_still_right(sc, capfd):
-    def main(names, ctx):
-        from tfos_feed._worker.keras import adam, internals
-
-        for part in (
-            adam.UPDATE,
-            internals.ONE_THREAD,
-            internals.COLLECTIVES,
-            internals.FIT_FRAMES,
-            internals.FLAT_CALLS,
-            internals.LOSS_REDUCTION,
-        ):
-            object.__setattr__(part, "is_there", lambda strategy: strategy.no_such_attribute)
-        return fit_cases([*names, "a mask"], ctx)
-
-    names = ["global_clipnorm", "repeated ids under Adam", "gradient_accumulation_steps"]
-    results = options.train(TFCluster.run(sc, main, names, 2), sc)
-    for name in names:
-        assert_all_same(results, name)
-    assert "cannot weigh this model's loss" in results[0]["a mask"]
-    assert capfd.readouterr().err.count("has changed in ways") == 1
-
-
-def test_what_cannot_match_is_warned_of_before_the_first_step(sc, capfd):
-    warned = {
-        "synchronized=True": Case(lambda k: options.dense(k, k.layers.BatchNormalization())),
-        "only in distribution": Case(lambda k: options.dense(k, k.layers.Dropout(0.5))),
-        "train_step of its own": CASES["a train_step as the warning advises"],
-        "one value for the whole batch": options.compiled(loss=lambda y, out: (y - out)[0, 0] ** 2),
-    }
-
-    def main(args, ctx):
-        import sys
-
-        import keras
-
-        for number, case in enumerate(warned.values()):
-            mark = keras.callbacks.LambdaCallback(
-                on_train_batch_end=lambda batch, logs, n=number: (
-                    ctx.rank or print(f"stepped {n}", file=sys.stderr)
-                )
-            )
-            on_workers(case, ctx, [mark])
-
-    options.train(TFCluster.run(sc, main, None, 2), sc)
-    output = capfd.readouterr().err
-    for number, text in enumerate(warned):
-        assert output.count(text) == 1 and output.index(text) < output.index(f"stepped {number}"), text
 
 
 def test_a_callback_that_stops_one_worker_alone_is_named(sc, monkeypatch):

@@ -371,14 +371,12 @@ def test_a_worker_has_the_tasks_surroundings(sc, tmp_path):
             {"tensorflow", "pandas"} & set(sys.modules),
             "PYTHON_WORKER_FACTORY_SECRET" in os.environ,
             os.environ["OMP_NUM_THREADS"],
-            os.environ["GLIBC_TUNABLES"].split(":"),
+            os.environ["KERAS_BACKEND"],
         )
 
-    env = {"GIVEN": "yes", "GLIBC_TUNABLES": "glibc.malloc.tcache_count=7"}
-    report = TFCluster.run(sc, main, None, 1, env=env).train(sc.parallelize(range(4)))
-    tunables = ["glibc.malloc.tcache_count=512", env["GLIBC_TUNABLES"]]
+    report = TFCluster.run(sc, main, None, 1, env={"GIVEN": "yes"}).train(sc.parallelize(range(4)))
     assert report.results == [
-        ((42, "a file", {"a": 1}, "yes"), set(), False, str(len(os.sched_getaffinity(0))), tunables)
+        ((42, "a file", {"a": 1}, "yes"), set(), False, str(len(os.sched_getaffinity(0))), "tensorflow")
     ]
 
 

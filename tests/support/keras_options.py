@@ -1,10 +1,12 @@
-"""The table of Keras options under which two workers with batch B are held to one process with batch 2B."""
+"""The table of Keras options under which W workers with batch B are held to one process with batch WB."""
 
 from dataclasses import dataclass, field
 
 import numpy as np
 
-ROWS, BATCH, EPOCHS = 37, 4, 2  # The last step has three rows on one worker, and two on the other.
+ROWS, EPOCHS = 37, 2
+BATCHES = {2: 4, 3: 5}  # By the number of workers. In the last step one has three rows, and each other two.
+BATCH = BATCHES[2]
 
 
 def table(seed, rows=ROWS):
@@ -19,6 +21,11 @@ def table(seed, rows=ROWS):
         "tokens": tokens,
         "tags": rng.integers(3, size=(rows, 4)),
         "spike": np.where(np.arange(rows) == 20, 5e4, 0.1).astype(np.float32)[:, None],
+        "tags_weight": rng.uniform(0.1, 3, (rows, 4)).astype(np.float32),
+        "chance": rng.uniform(size=(rows, 1)).astype(np.float32),
+        "chances": rng.uniform(size=(rows, 4, 1)).astype(np.float32),
+        "history": [row[row > 0] for row in tokens],
+        "text": [" ".join("_abcde"[token] for token in row if token) for row in tokens],
     }
 
 
@@ -67,7 +74,7 @@ def subclassed(k, **methods):
     return type("Subclassed", (Subclassed,), methods)()
 
 
-def as_the_warning_advises(k):
+def scaled_by_the_replicas(k):
     import tensorflow as tf
 
     def train_step(self, data):
@@ -93,6 +100,8 @@ class Case:
     fit: dict = field(default_factory=dict)
     tolerance: float = 1e-5
     eager_reference: bool = False
+    pad: bool | None = None
+    whole: bool = False  # Every replica has to compute all rows.
 
 
 def optimizer(name, **arguments):
@@ -175,7 +184,7 @@ CASES = {
     "constraints": Case(lambda k: dense(k, kernel_constraint=k.constraints.MaxNorm(0.5))),
     "a mask": compiled(tagger, ("tokens", "tags"), loss=CLASSES, metrics=["accuracy"]),
     "jit_compile": compiled(jit_compile=True),
-    "run_eagerly": compiled(run_eagerly=True),
+    "run_eagerly": Case(compile=lambda k: {"run_eagerly": True}, whole=True),
     "steps_per_execution that divides": compiled(steps_per_execution=5),
     "steps_per_execution that does not": compiled(steps_per_execution=3),
     "synchronised BatchNormalization": Case(
@@ -192,7 +201,7 @@ CASES = {
         eager_reference=True,  # In a graph, Keras logs an output's loss as if the short last batch had one row.
     ),
     "a subclass with add_loss": Case(subclassed),
-    "a train_step as the warning advises": compiled(as_the_warning_advises, metrics=None),
+    "a train_step that divides by the replicas": compiled(scaled_by_the_replicas, metrics=None),
     **{f"repeated ids under {name}": embedding(name) for name in ("Adam", "Adagrad", "SGD")},
     "EarlyStopping": Case(
         callbacks=lambda k: [k.callbacks.EarlyStopping(min_delta=1e9, restore_best_weights=True)],
@@ -237,7 +246,7 @@ def fit(case, model, training, validation, more_callbacks=()):
     )
     return {
         "weights": model.get_weights(),
-        "optimizer": [variable.numpy() for variable in model.optimizer.variables],
+        "optimizer": [] if hasattr(model, "second") else [each.numpy() for each in model.optimizer.variables],
         "epochs": history.history,
         "batches": batches,
     }
@@ -247,19 +256,22 @@ def on_workers(case, ctx, more_callbacks=()):
     with ctx.strategy().scope():
         model = build(case)
     feed = ctx.get_data_feed()
-    datasets = (each.dataset(BATCH, columns=case.columns) for each in (feed, feed.validation))
+    options = {"columns": case.columns, "pad": case.pad and {"history": True}}
+    datasets = (each.dataset(BATCHES[ctx.num_workers], **options) for each in (feed, feed.validation))
     return fit(case, model, *datasets, more_callbacks)
 
 
-def in_one_process(case, more_callbacks=()):
+def in_one_process(case, more_callbacks=(), workers=2):
     import tensorflow as tf
 
-    datasets = (
-        tf.data.Dataset.from_tensor_slices(tf.nest.map_structure(table(seed).get, case.columns)).batch(
-            2 * BATCH
-        )
-        for seed in (0, 1)
-    )
+    def dataset(rows):
+        rows["history"] = tf.ragged.constant(rows["history"])
+        batches = tf.data.Dataset.from_tensor_slices(tf.nest.map_structure(rows.get, case.columns))
+        if case.pad:
+            return batches.map(lambda *row: row).padded_batch(workers * BATCHES[workers])
+        return batches.batch(workers * BATCHES[workers])
+
+    datasets = dataset(table(0)), dataset(table(1))
     untuned = tf.data.Options()
     untuned.autotune.enabled = False  # The end of an epoch can wait a minute for the tuner's thread.
     model = build(case)

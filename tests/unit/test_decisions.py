@@ -153,21 +153,6 @@ def test_nodes_spread_over_executors_before_they_double_up(nodes, executors, ran
     assert sum(load) == nodes and max(load) - min(load) <= 1
 
 
-@given(st.lists(st.sampled_from(["a", "::1"]), min_size=1, max_size=6), st.integers(1, 12), st.integers(0, 4))
-def test_workers_on_a_host_divide_all_its_cores_equally_or_not_at_all(hosts, count, threads):
-    roles, allowed, spec = placement.roles(1 + len(hosts), 1, "master", False), range(3, 3 + count), {}
-    for port, (role, host) in enumerate(zip(roles, ["a", *hosts], strict=True)):
-        spec.setdefault(role.job_name, []).append(placement.host_port(host, port))
-    for host in set(hosts):
-        here = [role for role, each in zip(roles[1:], hosts, strict=True) if each == host]
-        parts = [placement.cores(role, spec, allowed, threads) for role in here]
-        if count % len(here) or not 0 < threads * len(here) <= count:
-            assert parts == [set(allowed)] * len(here)
-        else:
-            assert sorted(itertools.chain(*parts)) == list(allowed)
-            assert {len(part) for part in parts} == {count // len(here)}
-
-
 def test_a_node_whose_gpu_is_taken_can_only_be_a_ps():
     ps, first, second = wanted = placement.roles(3, 1, None, False)
     sight = Sight(("0",))

@@ -52,6 +52,12 @@ def place(offers: Sequence[Offer], each: int | None, equal: bool = True) -> list
     return placed
 
 
+def can_use_nccl(workers: Sequence[tuple[str, Gpus]]) -> bool:
+    """Given each worker's host and GPUs. NCCL fails where two workers share a GPU."""
+    used = [(host, name) for host, names in workers for name in names]
+    return all(names for _, names in workers) and len(used) == len(set(used))
+
+
 def _is_index(name: str, names: Sequence[str]) -> bool:
     return name.isdecimal() and int(name) < len(names)
 

@@ -14,6 +14,18 @@ _CHUNK_BYTES = 30 << 20  # From 32 MiB on, glibc takes fresh pages for each.
 MAX_ROW_BYTES = 256 << 20
 
 
+class _DefaultNumber(int):
+    """A default that can be told from the same value, given."""
+
+
+class _DefaultText(str):
+    pass
+
+
+NO_SHUFFLE = _DefaultNumber(0)  # Unless `fit` asks for one.
+GLOBAL_BATCH_NORM = _DefaultText("global")  # Unless an earlier call has asked for the other.
+
+
 def spill_bytes(queue_bytes: int) -> int:
     """How much of a node's disk the passes that give way may fill."""
     return max(256 * queue_bytes, 1 << 30)
@@ -45,6 +57,11 @@ def seconds(name: str, value: Any, zero: bool = False) -> float:
 def optional_function(name: str, value: Any) -> None:
     if value is not None and not callable(value):
         raise TypeError(f"{name} must be a function, not {value!r}.")
+
+
+def batch_norm(value: Any) -> None:
+    if value not in ("global", "local"):
+        raise ValueError(f"batch_norm must be 'global' or 'local', not {value!r}.")
 
 
 def port_range(name: str, text: str | None) -> range:

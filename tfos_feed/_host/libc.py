@@ -1,16 +1,13 @@
 """Calls into Linux's C library. Elsewhere these do nothing, and process groups and sockets have to do."""
 
-import contextlib
 import ctypes
 import os
 import signal
 import sys
-from collections.abc import Callable, Iterator
 
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 _MFD_CLOEXEC = 1
-_SCHED_OTHER, _SCHED_BATCH = 0, 3
 
 
 def _call(name: str, *arguments: int | bytes) -> int:
@@ -31,31 +28,6 @@ def adopt_orphans() -> None:
 
 def die_with_parent() -> None:
     _call("prctl", _PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
-
-
-@contextlib.contextmanager
-def patient_threads() -> Iterator[None]:
-    """Threads that are started inside do not push a running one off its core when they wake.
-
-    A collective wakes some twenty threads in turn, and each waker is about to sleep anyway.
-    """
-    no_priority = bytes(64)
-    if _call("sched_getscheduler", 0) != _SCHED_OTHER:
-        yield
-        return
-    _call("sched_setscheduler", 0, _SCHED_BATCH, no_priority)
-    try:
-        yield
-    finally:
-        _call("sched_setscheduler", 0, _SCHED_OTHER, no_priority)
-
-
-def keep_to_cores(choose: Callable[[set[int]], set[int]]) -> None:
-    """Binds every thread of this process, and those to come, to a choice of the cores that it may use."""
-    if sys.platform == "linux" and (chosen := choose(allowed := os.sched_getaffinity(0))) != allowed:
-        for thread in os.listdir("/proc/self/task"):
-            with contextlib.suppress(OSError):  # It has ended, or the host forbids this.
-                os.sched_setaffinity(int(thread), chosen)
 
 
 def cores() -> int:

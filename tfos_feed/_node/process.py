@@ -21,8 +21,6 @@ from tfos_feed._node.output import Output
 _ASK_SECONDS = 4.0
 _TERM_SECONDS = 0.5
 _STACK_SECONDS = 0.6  # For each way of asking.
-# A batch's objects are made and freed by the hundred, and glibc keeps only seven of each size at hand.
-_MALLOC = "glibc.malloc.tcache_count=512"
 
 
 class WorkerProcess:
@@ -51,9 +49,6 @@ class WorkerProcess:
         inherited = {k: v for k, v in os.environ.items() if not k.startswith("PYTHON_WORKER_FACTORY_")}
         full = {**inherited, "PYTHONUNBUFFERED": "1", **env}
         full["PYTHONPATH"] = os.pathsep.join(filter(None, [env.get("PYTHONPATH"), inherited["PYTHONPATH"]]))
-        full["GLIBC_TUNABLES"] = ":".join(
-            filter(None, [_MALLOC, full.get("GLIBC_TUNABLES")])
-        )  # The last wins.
         self._process = process = subprocess.Popen(
             [sys.executable, "-c", "from tfos_feed._worker.main import main; main()"],
             stdin=subprocess.PIPE,

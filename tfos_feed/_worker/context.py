@@ -74,15 +74,22 @@ class Context:
     def export_saved_model(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise NotImplementedError(SESSIONS_ARE_GONE)
 
-    def strategy(self, communication_options: Any = None) -> Any:
-        """The `tf.distribute` strategy for this cluster, under which Keras 3 works."""
-        return self._strategies().get(communication_options)
+    def strategy(
+        self, communication_options: Any = None, *, batch_norm: str = options.GLOBAL_BATCH_NORM
+    ) -> Any:
+        """The `tf.distribute` strategy for this cluster, under which Keras 3 gives one process's result.
+
+        It is always the same object, so give its options in the first call. `batch_norm` says whose rows a
+        `BatchNormalization` takes its statistics from: "global" for the whole step's, "local" for each replica's own.
+        """
+        return self._strategies().get(communication_options, batch_norm)
 
     def local_model(self, model: Any) -> Any:
-        """A copy outside the strategy, which one worker alone can evaluate or predict with."""
-        from tfos_feed._worker.keras.local_model import copy_outside_strategy
+        """A copy outside the strategy, which one worker alone can fit, evaluate or predict with."""
+        from tfos_feed._worker.keras import local_model, starting
 
-        return copy_outside_strategy(model, self._link.setup.folder)
+        starting.mark_as_separate(copy := local_model.copy_outside_strategy(model, self._link.setup.folder))
+        return copy
 
     @contextlib.contextmanager
     def output_dir(self, uri: str | os.PathLike[str]) -> Iterator[str]:
@@ -124,6 +131,7 @@ class Context:
             options.seconds("every_seconds", every_seconds)
         from tfos_feed._worker.keras.checkpoint_callback import CheckpointCallback, MidEpochCallback
 
+        self._strategies()  # It has `fit` tell of its epochs.
         kind = MidEpochCallback if every_steps or every_seconds else CheckpointCallback
         return kind(self, every_steps, every_seconds)
 

@@ -1,7 +1,6 @@
 """An exception as a failure record, with a hint where we know a likely cure."""
 
 import contextlib
-import gc
 import pickle
 import resource
 import sys
@@ -18,16 +17,17 @@ ESTIMATOR_IS_GONE = (
 SESSIONS_ARE_GONE = "TensorFlow has removed sessions. Use compat.export_saved_model(model, ...)."
 
 
-def stock_strategy_exists() -> bool:
-    stock = ("CollectiveAllReduceStrategy", "MultiWorkerMirroredStrategy", "ParameterServerStrategyV2")
-    return any(type(each).__name__ in stock for each in gc.get_objects())
+def stock_strategy_exists(has_ours: bool) -> bool:
+    """Whether the program has made TensorFlow's own multi-worker strategy. A process can have only one."""
+    eager = sys.modules.get("tensorflow.python.eager.context")
+    return bool(eager and getattr(eager.context_safe(), "_collective_leader", None)) and not has_ours
 
 
-def for_exception(node: str, error: BaseException) -> Failure:
+def for_exception(node: str, error: BaseException, has_our_strategy: bool = False) -> Failure:
     trace = "".join(traceback.format_exception(error))
     if isinstance(error, DataError):
         return Failure("data", f"{error} (In {node}.)", node, trace)
-    text = "\n".join([f"{type(error).__name__}: {_message(error)}", *_hints(error, trace)])
+    text = "\n".join([f"{type(error).__name__}: {_message(error)}", *_hints(error, trace, has_our_strategy)])
     classes = tuple(f"{kind.__module__}.{kind.__qualname__}" for kind in type(error).__mro__)
     return Failure("raised", text, node, trace, classes, _pickled(error))
 
@@ -58,7 +58,7 @@ def _pickled(error: BaseException) -> bytes | None:
     return None
 
 
-def _hints(error: BaseException, trace: str) -> list[str]:
+def _hints(error: BaseException, trace: str, has_our_strategy: bool) -> list[str]:
     hints = []
     if (
         isinstance(error, AttributeError | ImportError)
@@ -66,7 +66,7 @@ def _hints(error: BaseException, trace: str) -> list[str]:
         and "estimator" in str(error)
     ):
         hints.append(ESTIMATOR_IS_GONE)
-    if "/keras/src/" in trace and "tensorflow" in sys.modules and stock_strategy_exists():
+    if "/keras/src/" in trace and stock_strategy_exists(has_our_strategy):
         hints.append(
             "Keras 3 cannot fit under TensorFlow's own MultiWorkerMirroredStrategy. Use ctx.strategy() in its "
             "place, or Keras 2 with tf_keras and TF_USE_LEGACY_KERAS=1."

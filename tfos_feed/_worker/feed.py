@@ -64,7 +64,7 @@ class Batches:
         *,
         columns: Any = None,
         drop_remainder: bool = False,
-        shuffle: int = 0,
+        shuffle: int = options.NO_SHUFFLE,
         seed: int | None = None,
         fill_null: Any = None,
         dtypes: Any = None,
@@ -72,7 +72,10 @@ class Batches:
         map: Callable[..., Any] | None = None,
         truncate: Any = None,
     ) -> Any:
-        """The same as a `tf.data.Dataset`; each iteration is one pass. `map` is applied to each row."""
+        """The same as a `tf.data.Dataset`; each iteration is one pass. `map` is applied to each row.
+
+        Unless `shuffle` is given here, Keras's `fit` shuffles the rows as its own `shuffle` says.
+        """
         request = Request(
             batch_size, columns, drop_remainder, shuffle, seed, fill_null, dtypes, pad, truncate
         )
@@ -84,7 +87,10 @@ class Batches:
             return source.build(link, request, shaper, self._read, map)
         self._node._strategies().prepare()
         self._round()
-        return source.build(link, request, shaper, self._read, map, self._known_steps, self._on_training)
+        rows = source.FedRows(
+            isinstance(self, DataFeed), lambda: self._round().stream, self._known_steps, self._on_training
+        )
+        return source.build(link, request, shaper, self._read, map, rows)
 
     def _warn(self, text: str) -> None:
         """All training workers see the same kind of rows, so one says it."""

@@ -39,7 +39,11 @@ class Link:
         self.stop = CommonStop(lambda step: max(self.gather("stop", step)))
         self.progress = 0
         self.seat: tuple[int, Tally] | None = None
-        self.terminated = self.in_lockstep = False
+        # It is one of several workers that could train together.
+        self.has_peers = (
+            self.briefing.workers > 1 and bool(self.briefing.cluster_spec) and self.rank is not None
+        )
+        self.terminated = self.in_lockstep = self.has_strategy = False
         self.stepping: str | None = None  # Names a compiled function that needs the other workers.
         self.regroups = False  # A dataset has been made whose batches are not the feed's, one for one.
         self.before_return: list[Callable[[], object]] = []
@@ -96,7 +100,7 @@ class Link:
         """Only the first counts, so an error can be reported before TensorFlow wraps or swallows it."""
         if self.reported is None:
             self.reported = error
-            self.put_error(exceptions.for_exception(self.name, error))
+            self.put_error(exceptions.for_exception(self.name, error, self.has_strategy))
 
     def put_error(self, failure: Failure) -> None:
         queues.Queue(self.node, queues.ERROR).put(failure)

@@ -12,7 +12,7 @@ from typing import Any
 from tfos_feed._core import placement
 from tfos_feed._core.failures import Failure
 from tfos_feed._core.messages import WorkerSetup
-from tfos_feed._host import libc
+from tfos_feed._host import keras_backend, libc
 from tfos_feed._worker import dumps, exceptions
 from tfos_feed._worker.context import Context
 from tfos_feed._worker.link import Link
@@ -26,17 +26,28 @@ def main() -> None:
     link = Link(setup)
     _log_at(link.briefing.log_level)
     os.environ["no_grpc_proxy"] = placement.past_the_proxy(link.briefing.cluster_spec, os.environ)  # noqa: SIM112
-    try:
-        _be_like_a_task(setup)
-        map_fun, tf_args = pickle.loads(link.briefing.program)
-    except BaseException as error:
-        link.put_error(exceptions.for_loading(setup.name, error))
-    else:
+    if program := _load(link):
         link.members.loaded(setup.name)
-        _run(link, map_fun, tf_args)
+        _run(link, *program)
     # Peers may still need this process: TensorFlow's coordination service lives in the chief.
     link.driver.wait_for_release()
     _exit()
+
+
+def _load(link: Link) -> tuple[Any, Any] | None:
+    """`map_fun` and `tf_args`, or None once the reason has been reported."""
+    try:
+        keras_backend.choose_tensorflow()
+    except RuntimeError as error:
+        link.put_error(Failure("startup", f"{link.name} cannot start: {error}", link.name))
+        return None
+    try:
+        _be_like_a_task(link.setup)
+        map_fun, tf_args = pickle.loads(link.briefing.program)
+    except BaseException as error:
+        link.put_error(exceptions.for_loading(link.name, error))
+        return None
+    return map_fun, tf_args
 
 
 def _run(link: Link, map_fun: Any, tf_args: Any) -> None:

@@ -52,6 +52,17 @@ def _feed_options(value: Any) -> dict[str, Any]:
     return given
 
 
+def _strategy_options(value: Any) -> Any:
+    """A function is for options that hold TensorFlow's objects, which the driver need not import."""
+    if callable(value):
+        return value
+    given, allowed = _mapping(value), ["communication_options", "batch_norm"]
+    if unknown := sorted(given.keys() - allowed):
+        raise TypeError(f"It has {unknown}, and takes {allowed}.")
+    options.batch_norm(given.get("batch_norm", "global"))
+    return given
+
+
 def _thresholds(value: Any) -> list[float]:
     thresholds = TypeConverters.toListFloat(value)
     if min(thresholds, default=-1) < 0 or thresholds.count(0) > 1:
@@ -126,3 +137,6 @@ class TrainingParams(PredictorParams):
         "clusterOptions", "arguments for TFCluster.run", _mapping
     )
     trainOptions, setTrainOptions, getTrainOptions = _param("trainOptions", "arguments for train", _mapping)
+    strategyOptions, setStrategyOptions, getStrategyOptions = _param(
+        "strategyOptions", "arguments for ctx.strategy, or a function that gives them", _strategy_options
+    )

@@ -23,6 +23,7 @@ class Batch(NamedTuple):
     bundle: Block
     among: int = 1
     number: int = 0
+    is_padding: bool = False  # It repeats a row, so that all workers have as many steps.
 
     def block(self) -> Block:
         size = len(self.bundle[0]) // self.among
@@ -31,7 +32,7 @@ class Batch(NamedTuple):
 
 def made_by(make: Callable[[Block, int], Iterator[Any]], batches: Iterable[Batch]) -> Iterator[Any]:
     """`make` gets each bundle, and its number of batches."""
-    for bundle, among, number in batches:
+    for bundle, among, number, _ in batches:
         if not number:
             made = make(bundle, among)
         yield next(made)

@@ -12,6 +12,7 @@ from tfos_feed._columns.request import Request
 from tfos_feed._columns.shaping import Shaper
 from tfos_feed._core import nest
 from tfos_feed._core.nest import Path
+from tfos_feed._worker.keras import internals
 from tfos_feed._worker.passes import as_batches
 from tfos_feed._worker.passes.position import Position
 from tfos_feed._worker.tf_data import tensors
@@ -24,9 +25,37 @@ _SKETCH = 100_000  # Up to twice this many values a worker, bin boundaries are t
 def adapt(position: Position, layers: Mapping[Any, Any], fill_null: Any, truncate: Any) -> None:
     if not isinstance(layers, Mapping) or not layers:
         raise TypeError("feed.adapt takes a dict from a column, or a tuple of columns, to a layer.")
+    pairs = [pair for key, layer in layers.items() for pair in _columns_and_layers(key, layer)]
+    if pairs:
+        _adapt_together(position, pairs, fill_null, truncate)
+    for layer in layers.values():
+        if _is_a_feature_space(layer):
+            internals.finish_feature_space(layer)
+
+
+def _is_a_feature_space(layer: Any) -> bool:
+    return any(kind.__name__ == "FeatureSpace" for kind in type(layer).__mro__)
+
+
+def _columns_and_layers(key: Any, layer: Any) -> list[tuple[Any, Any]]:
+    """A `FeatureSpace` has a layer for each feature, which reads the column of that name, or at that position."""
+    if not _is_a_feature_space(layer):
+        return [(list(key) if isinstance(key, tuple) else key, layer)]
+    columns, features = key if isinstance(key, tuple) else (key,), list(layer.features)
+    by_position = len(columns) == len(features) and all(isinstance(column, int) for column in columns)
+    column_of = dict(zip(features if by_position else columns, columns, strict=True))
+    if lacking := [name for name in internals.features_to_adapt(layer) if name not in column_of]:
+        raise ValueError(
+            f"The FeatureSpace has the features {lacking}, which are not among its columns {list(columns)}. Each "
+            "feature reads the column of its name."
+        )
+    return [(column_of[name], layer.preprocessors[name]) for name in internals.features_to_adapt(layer)]
+
+
+def _adapt_together(position: Position, pairs: list[tuple[Any, Any]], fill_null: Any, truncate: Any) -> None:
+    wanted, layers = zip(*pairs, strict=True)
     # A layer that stands under several columns learns from them all.
-    learners = {id(layer): _learner(layer) for layer in layers.values()}
-    wanted = tuple(list(key) if isinstance(key, tuple) else key for key in layers)
+    learners = {id(layer): _learner(layer) for layer in layers}
     request = Request(_BATCH, wanted, fill_null=fill_null, truncate=truncate)
     shaper = Shaper(request)
     for batch in as_batches.training(position, request, shaper, purpose="adapt"):
@@ -35,7 +64,7 @@ def adapt(position: Position, layers: Mapping[Any, Any], fill_null: Any, truncat
             raise DataError(
                 "feed.adapt cannot adapt a layer to a whole struct or map: name a field or a key, as in 'a.b'."
             )
-        for layer, column, path in zip(layers.values(), block, shaper.paths, strict=True):
+        for layer, column, path in zip(layers, block, shaper.paths, strict=True):
             learners[id(layer)].add(column, path)
     for learner in learners.values():
         learner.finish(position.link.gather("adapt", learner.summary()))
@@ -47,7 +76,9 @@ def _learner(layer: Any) -> Any:
     for name, learner in _LEARNERS.items():
         if name in kinds:
             return learner(layer)
-    raise TypeError(f"feed.adapt knows {', '.join(_LEARNERS)}; {type(layer).__name__} is none of them.")
+    raise TypeError(
+        f"feed.adapt knows {', '.join(_LEARNERS)} and FeatureSpace; {type(layer).__name__} is none of them."
+    )
 
 
 def _numbers(column: Column, path: Path) -> np.ndarray:

@@ -1,28 +1,35 @@
 """Stops a `fit` whose preprocessing layers were adapted to each worker's own rows."""
 
-import gc
 import hashlib
+import weakref
 from typing import Any
 
+import keras
 import numpy as np
 import tensorflow as tf
 
-from tfos_feed._worker import stacks
-from tfos_feed._worker.link import Link
+from tfos_feed._worker.keras import internals
+from tfos_feed._worker.keras.team import Team
 from tfos_feed._worker.tf_data.dataset import upstream
 from tfos_feed.errors import DataError
 
+ADAPTABLE = (
+    keras.layers.Discretization,
+    keras.layers.IntegerLookup,
+    keras.layers.Normalization,
+    keras.layers.StringLookup,
+    keras.layers.TextVectorization,
+)
+called: "weakref.WeakSet[keras.Layer]" = weakref.WeakSet()  # Every such layer that has been called.
 
-def check_before_fit(link: Link, dataset: Any) -> None:
-    model = stacks.model_starting_to_fit()
-    if model is None:
+
+def check_before_fit(team: Team, model: Any, dataset: Any) -> None:
+    if team.workers == 1:
         return
     # By position, since generated names may differ between workers.
-    layers = *model._flatten_layers(), *_layers_in(dataset)
+    layers = *internals.layers_of(model), *_layers_in(dataset)
     states = [(layer.name, digest) for layer in layers if (digest := _digest(layer))]
-    if not states:
-        return
-    for theirs in link.gather("layers", [digest for _, digest in states]):
+    for theirs in team.gather("layers", [digest for _, digest in states]):
         if differing := [name for at, (name, digest) in enumerate(states) if theirs[at : at + 1] != [digest]]:
             raise DataError(
                 f"The state of the layer {differing[0]!r} differs between workers, so they would train one model "
@@ -55,11 +62,7 @@ def _layers_in(dataset: Any) -> list[Any]:
         for op in function.graph.get_operations()
         if op.type == "Bucketize"
     ]
-    if not held:
-        return []
-    objects = gc.get_objects()
-    kinds = {kind for kind in set(map(type, objects)) if hasattr(kind, "adapt") and hasattr(kind, "call")}
-    marked = {_mark(each): each for each in objects if type(each) in kinds}
+    marked = {_mark(each): each for each in called}
     return [marked[mark] for mark in held if mark in marked]
 
 

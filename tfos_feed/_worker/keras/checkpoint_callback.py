@@ -4,8 +4,8 @@ from typing import Any
 
 from tensorflow import keras
 
-from tfos_feed._worker import stacks
 from tfos_feed._worker.checkpoints.loop import Loop
+from tfos_feed._worker.keras import fitting
 
 
 class CheckpointCallback(Loop, keras.callbacks.Callback):
@@ -52,12 +52,7 @@ class _ShortEpoch:
     """Keras takes its first epoch's steps for those of all, and counts `steps_per_epoch` from 0."""
 
     def __init__(self, steps_done: int) -> None:
-        self._iterator = stacks.epoch_iterator_of_fit()
-        if not all(hasattr(self._iterator, name) for name in ("steps_per_epoch", "num_batches", "reset")):
-            raise TypeError(
-                "With this Keras, fit cannot go on in mid-epoch. Use a version that tfos_feed knows, or delete "
-                "the checkpoints whose names have a step, to go on from the epoch's start."
-            )
+        self._iterator = fitting.epoch_iterator_of_fit()
         self._given = self._iterator.steps_per_epoch
         self._iterator.steps_per_epoch = self._given and max(self._given - steps_done, 1)
 

@@ -6,7 +6,7 @@ import inspect
 import math
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -29,6 +29,7 @@ class Training:
     validates: bool
     checkpoints: bool
     largest_label: int | None  # None for a regressor.
+    strategy_options: Mapping[str, Any] | Callable[[], Mapping[str, Any]]
 
 
 @dataclass(frozen=True)
@@ -65,7 +66,8 @@ def train(job: Training, ctx: Any) -> Fitted | None:
         from tfos_feed._worker.keras.local_model import check_it_can_be_saved, own_objects
 
     feed = ctx.get_data_feed()
-    with ctx.strategy().scope():
+    options = job.strategy_options
+    with ctx.strategy(**(options() if callable(options) else options)).scope():
         if job.seed is not None:
             keras.utils.set_random_seed(job.seed)
         takes_feed = "feed" in inspect.signature(job.build).parameters
@@ -101,7 +103,6 @@ def train(job: Training, ctx: Any) -> Fitted | None:
         validation_data=validation,
         epochs=feed.num_epochs,
         callbacks=callbacks,
-        shuffle=False,
         verbose=0,
     )
     model.save(path := os.path.join(ctx._link.setup.folder, "model.keras"))

@@ -1,4 +1,4 @@
-"""Sums a step's tensors over all replicas in one of TensorFlow's collectives.
+"""Sums a step's tensors over all replicas, or gathers them, in one of TensorFlow's collectives.
 
     | dense gradients, metrics, rows | replica 0's sparse rows | replica 1's sparse rows | ...
 
@@ -10,16 +10,17 @@ A collective's key is the size of its buffer. TensorFlow then has to look it up 
 workers agree on it however often each of them has traced.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from tfos_feed._worker.keras import inline, internals
+from tfos_feed._worker.keras import internals, replica
 
 _FIRST_GROUP = 1 << 24  # Above the group keys that TensorFlow counts up to.
-_WIRE_TYPES = (tf.float32, tf.float64)
+_SUM_TYPES = (tf.float32, tf.float64)
+_WIRE_TYPES = (*_SUM_TYPES, tf.int64)
 # Two replicas need one hop to gather, and two to reduce. Above this many values the copies cost more.
 _GATHER_MOST = 1 << 20
 _HALF_BITS = 20  # An id travels as two floats, each of which holds this many bits exactly.
@@ -27,38 +28,23 @@ _ALIGNED = 16  # TensorFlow cuts a buffer without copying it where every part is
 _CAPACITIES = _ALIGNED * np.unique(np.ceil(2 ** (np.arange(8 * 27) / 8)).astype(np.int64))
 _FADE = 64  # The largest size seen loses this part of itself in each step.
 
-
-def local_replica() -> int:
-    """This replica's number within its worker."""
-    context = tf.distribute.get_replica_context()
-    return _replica() % len(context.strategy.extended.worker_devices)
-
-
-def _replica() -> int:
-    return int(tf.get_static_value(tf.distribute.get_replica_context().replica_id_in_sync_group))
+_Send = Callable[[tf.Tensor], list[tf.Tensor]]  # From this replica's place to those of all.
 
 
 class Exchange:
-    def __init__(self, strategy: Any, options: Any, direct: bool) -> None:
-        """Unless it is `direct`, it goes through the strategy's `all_reduce`."""
-        self._strategy, self._options, self._direct = strategy, options, direct
+    def __init__(self, strategy: Any, options: Any) -> None:
+        self._strategy, self._options = strategy, options
         self._replicas = strategy.num_replicas_in_sync
         self._peaks: dict[object, Any] = {}
-        self.made = 0  # Calls of `sum`, and collectives that TensorFlow has made for others.
-        if direct:
-            internals.watch_collectives(strategy, self._count)
-
-    @property
-    def is_direct(self) -> bool:
-        return self._direct and not tf.executing_eagerly()
+        self.made = 0  # Calls of `sum` and `gather`, by all of this worker's replicas.
 
     def sum(
         self, values: Sequence[Any], gradients: Sequence[Any] = (), rows: Any = None
     ) -> tuple[list[Any], list[Any]]:
-        """In a replica. Shapes have to be known. With `rows`, gradients weigh as their replica's rows do."""
+        """In a replica. Shapes have to be known. With `rows`, gradients are not summed but averaged by those."""
         if self._replicas == 1:
             return list(values), list(gradients)
-        self._count()
+        self.made += 1
         tensors = [*gradients, *values, *([] if rows is None else [rows])]
         summed: dict[int, Any] = {}
         parcels = [
@@ -68,35 +54,65 @@ class Exchange:
         arrived = list(map(self._send, parcels))
         for parcel, (total, _) in zip(parcels, arrived, strict=True):
             summed |= parcel.values(total)
-        scale = (
-            None if rows is None else tf.math.divide_no_nan(float(self._replicas), summed[len(tensors) - 1])
-        )
+        scale = None if rows is None else tf.math.reciprocal_no_nan(summed[len(tensors) - 1])
         for parcel, (total, places) in zip(parcels, arrived, strict=True):
             summed |= parcel.gradients(total, places, scale)
         ordered = [summed[at] for at in range(len(gradients) + len(values))]
         return ordered[len(gradients) :], ordered[: len(gradients)]
 
-    def _count(self) -> None:
+    def gather(self, message: tf.Tensor, kind: Hashable) -> list[tf.Tensor]:
+        """Each replica's vector of int64, in a graph. Those of one `kind` are expected to be of like lengths."""
         self.made += 1
+        place = tf.concat([[tf.size(message, tf.int64) + 1], message], 0)
+
+        def send(fitted: tf.Tensor) -> list[tf.Tensor]:
+            return tf.split(self._collective(tf.raw_ops.CollectiveGatherV2, 0, fitted), self._replicas)
+
+        def needed(places: list[tf.Tensor]) -> tf.Tensor:
+            return tf.reduce_max([each[0] for each in places])
+
+        return [each[1 : each[0]] for each in self._in_places(kind, place, 1, send, send, needed)]
 
     def _send(self, parcel: "_Parcel") -> tuple[Any, Any]:
         """The sum of its dense part, and each replica's place."""
         if parcel.place is None:
             return self._swap(parcel.dense)
-        if not self.is_direct:  # The strategy's own all_reduce cannot stand in a condition.
+
+        def send_place(fitted: tf.Tensor) -> list[tf.Tensor]:
+            return self._swap(parcel.dense[:0], fitted)[1]
+
+        if tf.executing_eagerly():
             total, headers = self._swap(parcel.dense, parcel.place[: parcel.header])
-            return total, self._swap(parcel.dense[:0], _fitted(parcel.place, parcel.needed(headers)))[1]
-        handle = self._peak((local_replica(), parcel.dense.dtype, parcel.dense.shape[0], *parcel.widths))
+            return total, send_place(_fitted(parcel.place, parcel.needed(headers)))
+        totals = []
+
+        def send_all(fitted: tf.Tensor) -> list[tf.Tensor]:
+            total, places = self._swap(parcel.dense, fitted)
+            totals.append(total)
+            return places
+
+        kind = parcel.dense.dtype, parcel.dense.shape[0], *parcel.widths
+        places = self._in_places(kind, parcel.place, parcel.header, send_all, send_place, parcel.needed)
+        return totals[0], places
+
+    def _in_places(
+        self,
+        kind: Hashable,
+        place: tf.Tensor,
+        header: int,
+        send: _Send,
+        send_again: _Send,
+        needed: Callable[..., Any],
+    ) -> list[tf.Tensor]:
+        """`needed` reads, from the first `header` values of each place, how large the largest is."""
+        handle = self._peak((replica.local_number(), kind))
         peak = tf.raw_ops.ReadVariableOp(resource=handle, dtype=tf.int64)
-        capacity = _capacity(tf.maximum(peak, parcel.header))
-        total, places = self._swap(parcel.dense, _fitted(parcel.place, capacity))
-        needed = parcel.needed(places)
-        tf.raw_ops.AssignVariableOp(resource=handle, value=tf.maximum(needed, peak - peak // _FADE))
-        cond = inline.cond if inline.pays(self._strategy) else tf.cond
-        return total, cond(
-            needed <= capacity,
-            lambda: places,
-            lambda: self._swap(parcel.dense[:0], _fitted(parcel.place, _capacity(needed)))[1],
+        capacity = _capacity(tf.maximum(peak, header))
+        places = send(_fitted(place, capacity))
+        largest = needed(places)
+        tf.raw_ops.AssignVariableOp(resource=handle, value=tf.maximum(largest, peak - peak // _FADE))
+        return tf.cond(
+            largest <= capacity, lambda: places, lambda: send_again(_fitted(place, _capacity(largest)))
         )
 
     def _peak(self, key: object) -> Any:
@@ -110,20 +126,20 @@ class Exchange:
 
     def _swap(self, dense: Any, place: Any = None) -> tuple[Any, Any]:
         size, replicas = dense.shape[0], self._replicas
-        if self.is_direct and replicas == 2 and size <= _GATHER_MOST:
+        if not tf.executing_eagerly() and replicas == 2 and size <= _GATHER_MOST:
             buffer = dense if place is None else tf.concat([dense, place], 0)
             both = self._collective(tf.raw_ops.CollectiveGatherV2, 0, buffer)
             parts = tf.split(both, tf.stack([size, tf.size(buffer) - size] * 2), num=4)
             return tf.ensure_shape(parts[0] + parts[2], [size]), None if place is None else parts[1::2]
         buffer = dense
         if place is not None:
-            around = tf.size(place) * tf.constant([[_replica(), replicas - 1 - _replica()]])
+            around = tf.size(place) * tf.constant([[replica.number(), replicas - 1 - replica.number()]])
             buffer = tf.concat([dense, tf.pad(place, around)], 0)
-        if self.is_direct:
-            total = self._collective(tf.raw_ops.CollectiveReduceV2, 1, buffer, merge_op="Add", final_op="Id")
+        if tf.executing_eagerly():  # A worker's replicas take turns then, so one cannot wait for another.
+            with replica.together() as context:
+                total = context.all_reduce("SUM", buffer, self._options)
         else:
-            context = tf.distribute.get_replica_context()
-            total = tf.distribute.ReplicaContext.all_reduce(context, "SUM", buffer, self._options)
+            total = self._collective(tf.raw_ops.CollectiveReduceV2, 1, buffer, merge_op="Add", final_op="Id")
         places = None if place is None else tf.split(total[size:], replicas)
         return tf.ensure_shape(total[:size], [size]), places
 
@@ -133,7 +149,7 @@ class Exchange:
             group_size=self._replicas,
             group_key=_FIRST_GROUP + 2 * _WIRE_TYPES.index(buffer.dtype) + kind,
             instance_key=tf.size(buffer),
-            ordering_token=[internals.ordering_token(self._strategy, local_replica())],
+            ordering_token=[internals.ordering_token(self._strategy, replica.local_number())],
             communication_hint=self._options.implementation.value.lower(),
             timeout_seconds=self._options.timeout_seconds or 0,
             **attributes,
@@ -146,7 +162,7 @@ def _wire_type(tensor: Any) -> Any:
 
 def _packs(tensors: list[Any], gradients: int, most_bytes: int | None) -> Iterator[list[int]]:
     """The tensors of each collective. The last layers' gradients are ready first, and so go first."""
-    for wire in _WIRE_TYPES:
+    for wire in _SUM_TYPES:
         pack: list[int] = []
         nbytes = 0
         own = [at for at, tensor in enumerate(tensors) if _wire_type(tensor) == wire]
@@ -169,7 +185,11 @@ class _Parcel:
 
     def __init__(self, tensors: dict[int, Any], gradients: int, rows: Any) -> None:
         self._wire = _wire_type(next(iter(tensors.values())))
-        self._tables = {at: each for at, each in tensors.items() if isinstance(each, tf.IndexedSlices)}
+        self._tables = {
+            at: _unless_weightless(each, rows)
+            for at, each in tensors.items()
+            if isinstance(each, tf.IndexedSlices)
+        }
         self._gradients = {
             at: each for at, each in tensors.items() if at < gradients and at not in self._tables
         }
@@ -235,6 +255,13 @@ class _Parcel:
         if rows is None:
             return tensor
         return tf.math.multiply_no_nan(tf.cast(tensor, self._wire), tf.cast(rows, self._wire))
+
+
+def _unless_weightless(table: tf.IndexedSlices, rows: Any) -> tf.IndexedSlices:
+    """Keras's optimizers do not take a row of zeros as they take none."""
+    if rows is None or tf.get_static_value(rows) != 0:
+        return table
+    return tf.IndexedSlices(table.values[:0], table.indices[:0], table.dense_shape)
 
 
 def _unflattened(flat: Any, likes: dict[int, Any]) -> dict[int, Any]:

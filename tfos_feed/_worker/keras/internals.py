@@ -1,171 +1,44 @@
-"""The private parts of Keras and TensorFlow that a training step leans on, and what is done without each."""
+"""The private parts of Keras and TensorFlow that a training step reads. `patches.py` has those that it replaces."""
 
-import importlib
-import inspect
-from collections.abc import Callable
-from dataclasses import dataclass
-from functools import cache, partial
+import contextlib
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
+from keras.src.trainers import trainer
+from tensorflow.python.autograph.core import ag_ctx
+from tensorflow.python.autograph.impl import api as autograph
+from tensorflow.python.distribute.collective_all_reduce_strategy import CollectiveAllReduceExtended
+from tensorflow.python.distribute.values import PerReplicaSpec
+from tensorflow.python.eager import context
+from tensorflow.python.framework import op_callbacks
+
+_OLDEST_KERAS, _NEWEST_KERAS = (3, 12), (3, 16)  # Both are tested. pyproject.toml says the same.
+_thread = threading.local()
 
 
-@dataclass(frozen=True)
-class Part:
-    name: str
-    is_there: Callable[[Any], object]  # Given the strategy. It may raise.
-    without: str
-
-
-def _launchers(strategy: Any) -> list[Any]:
-    """One for each of this worker's replicas, and last one for its host."""
-    extended = strategy.extended
-    return [*extended._cross_device_ops._launchers, *extended._host_cross_device_ops._launchers]
-
-
-def _losses() -> Any:
-    return importlib.import_module("keras.src.losses.loss")
-
-
-def _concrete_function() -> Any:
-    return importlib.import_module(
-        "tensorflow.python.eager.polymorphic_function.concrete_function"
-    ).ConcreteFunction
-
-
-COLLECTIVES = Part(
-    "TensorFlow's collective launchers",
-    lambda strategy: all(
-        each._next_instance_key and each._get_ordering_token and each._collective_keys.get_instance_key
-        for each in _launchers(strategy)
-    ),
-    "a step takes several collectives, and is slower",
-)
-FIT_FRAMES = Part(
-    "the frames of Keras's fit",
-    lambda _: all(
-        "_maybe_symbolic_build" in code.co_names and "logs" in code.co_varnames
-        for code in (inspect.unwrap(call).__code__ for call in (keras.Model.fit, keras.Model.evaluate))
-    ),
-    "batches go through TensorFlow's own iterator, which is slower",
-)
-LOSS_REDUCTION = Part(
-    "Keras's reduction of a loss",
-    lambda _: (
-        list(inspect.signature(_losses().reduce_weighted_values).parameters)
-        == ["values", "sample_weight", "mask", "reduction", "dtype"]
-    ),
-    "masks, losses of your own and reductions other than the mean are refused",
-)
-FLAT_CALLS = Part(
-    "TensorFlow's flat call of a function",
-    lambda _: (
-        list(inspect.signature(_concrete_function()._call_flat).parameters)[1:]
-        == ["tensor_inputs", "captured_inputs"]
-    ),
-    "each step checks its arguments, and is slower",
-)
-ONE_THREAD = Part(
-    "TensorFlow's single-threaded executor",
-    lambda _: _runs_a_condition_in_one_thread(),
-    "a step on one core is slower",
-)
-
-
-def in_one_thread() -> Any:
-    """A context, or a decorator, for tracing functions and for calling them."""
-    return tf.experimental.function_executor_type("SINGLE_THREADED_EXECUTOR")
-
-
-def _runs_a_condition_in_one_thread() -> bool:
-    absolute = tf.function(lambda x: tf.cond(x < 0, lambda: -x, lambda: x), autograph=False)
-    with in_one_thread():
-        return bool(absolute(tf.constant(-1.0)) == 1)
-
-
-def missing(strategy: Any, parts: list[Part]) -> list[Part]:
-    def is_there(part: Part) -> object:
-        try:
-            return part.is_there(strategy)
-        except (AttributeError, ImportError, TypeError, tf.errors.OpError):
-            return False
-
-    return [part for part in parts if not is_there(part)]
-
-
-def unchecked(function: Any) -> Callable[..., Any]:
-    """A concrete function of dense tensors, for arguments that are known to fit."""
-    return lambda *args: function._call_flat(tf.nest.flatten(args), function.captured_inputs)
-
-
-def ordering_token(strategy: Any, replica: int) -> Any:
-    """The resource that keeps a device's collectives in the program's order, which NCCL needs."""
-    return _launchers(strategy)[replica]._get_ordering_token()
-
-
-def watch_collectives(strategy: Any, on_collective: Callable[[], None]) -> None:
-    """Tells of each collective that TensorFlow itself makes."""
-    for launcher in _launchers(strategy):
-        stock = launcher._next_instance_key
-        launcher._next_instance_key = partial(_instance_key, launcher, stock, on_collective)
-
-
-def _instance_key(launcher: Any, stock: Callable[[], Any], on_collective: Callable[[], None]) -> Any:
-    """Also mends a function with collectives that is called inside a loop.
-
-    TensorFlow hands each collective its key when the outermost function is called, and cannot get it
-    through a loop to an inner function. There, the key is drawn when the collective runs.
-    """
-    on_collective()
-    graph = None if tf.executing_eagerly() else tf.compat.v1.get_default_graph()
-    in_function = False
-    while getattr(graph, "building_function", False):
-        is_control_flow = getattr(graph, "is_control_flow_graph", False)
-        if in_function and is_control_flow:
-            draw = partial(launcher._collective_keys.get_instance_key, launcher._group_key, launcher._device)
-            return tf.ensure_shape(tf.numpy_function(lambda: np.int32(draw()), [], tf.int32), [])  # noqa: B023
-        in_function, graph = in_function or not is_control_flow, graph.outer_graph  # type: ignore[union-attr]
-    return stock()
-
-
-@cache
-def wrap_loss_reduction(wrapper: Callable[..., Any]) -> None:
-    """`wrapper` gets Keras's function, and then its arguments."""
-    _losses().reduce_weighted_values = partial(wrapper, _losses().reduce_weighted_values)
-
-
-def output_loss_metrics(model: Any) -> list[Any]:
-    """The means that log each output's loss."""
-    return list(getattr(getattr(model, "_compile_loss", None), "metrics", ()))
-
-
-def variables_of(optimizer: Any) -> list[Any]:
-    """What `apply` updates when it is given no variables."""
-    return list(getattr(optimizer, "_trainable_variables", ()))
-
-
-def wrap_adams_update(wrapper: Callable[..., None]) -> None:
-    """`wrapper` gets Keras's method, the optimizer, all gradients, their variables and the learning rate."""
-    stock = keras.optimizers.Adam._backend_update_step
-    keras.optimizers.Adam._backend_update_step = lambda *args, **kwargs: wrapper(stock, *args, **kwargs)
-
-
-def moments(adam: Any, variable: Any) -> tuple[Any, Any]:
-    at = adam._get_variable_index(variable)
-    return adam._momentums[at], adam._velocities[at]
-
-
-def is_adams_update_known(adam: Any, options: set[str]) -> bool:
-    """It takes what `wrap_adams_update` says, and reads no other options than these."""
-    parameters = list(inspect.signature(adam._backend_update_step).parameters)
-    read = set(adam.update_step.__code__.co_names) & set(adam.get_config())
-    return parameters == ["grads", "trainable_variables", "learning_rate"] and read <= options
+def check_keras_version() -> None:
+    if not _OLDEST_KERAS <= tuple(map(int, keras.__version__.split(".")[:2])) <= _NEWEST_KERAS:
+        oldest, too_new = "{}.{}".format(*_OLDEST_KERAS), f"{_NEWEST_KERAS[0]}.{_NEWEST_KERAS[1] + 1}"
+        raise RuntimeError(
+            f"This worker has Keras {keras.__version__}, with which tfos_feed has not been tested and may train "
+            f"wrongly. On the executors, run `pip install 'keras>={oldest},<{too_new}'`."
+        )
 
 
 def layers_of(model: Any) -> list[Any]:
     return list(model._flatten_layers())
+
+
+def optimizers_of(model: Any) -> list[Any]:
+    """Those that the model or one of its layers holds."""
+    held = (value for layer in layers_of(model) for value in vars(layer).values())
+    spread = (each for value in held for each in (value if isinstance(value, list | tuple) else [value]))
+    return [each for each in spread if isinstance(each, keras.Optimizer)]
 
 
 def first_epoch(model: Any) -> int | None:
@@ -177,16 +50,191 @@ def set_first_epoch(model: Any, epoch: int | None) -> None:
     model._initial_epoch = epoch
 
 
-def has_run_an_op() -> bool:
-    from tensorflow.python.eager import context
+def features_to_adapt(space: Any) -> list[str]:
+    """Of a `FeatureSpace`, those that were not given their vocabulary, statistics or boundaries."""
 
+    def was_given(layer: Any) -> bool:
+        return getattr(layer, "_has_input_vocabulary", False) or getattr(layer, "num_bins", 0) is None
+
+    return [
+        name for name in space._list_adaptable_preprocessors() if not was_given(space.preprocessors[name])
+    ]
+
+
+def finish_feature_space(space: Any) -> None:
+    """Once its layers have been adapted."""
+    space._is_adapted = True
+    space.get_inputs()
+    space.built = True
+
+
+def dataset_of(epoch_iterator: Any) -> Any:
+    return epoch_iterator._get_iterator()
+
+
+def wants_xla_without_a_strategy(model: Any) -> bool:
+    return bool(tf.config.get_visible_devices("GPU")) and trainer.model_supports_jit(model)
+
+
+def python_method(model: Any, name: str) -> Callable[..., Any]:
+    """Without a `tf.function` around it, in whose graph nothing could be shared."""
+    function = getattr(type(model), name)
+    if name in vars(model) or not hasattr(function, "python_function"):
+        return getattr(model, name)
+    converting = ag_ctx.ControlStatusCtx(ag_ctx.Status.ENABLED)
+    return partial(autograph.tf_convert(function.python_function, converting, user_requested=True), model)
+
+
+def past_autograph(function: Callable[..., Any]) -> Callable[..., Any]:
+    """AutoGraph leaves it as it is. Unlike `do_not_convert`, that does not extend to what it calls."""
+    return autograph.autograph_artifact(function)
+
+
+def as_the_caller_is_converted(function: Callable[..., Any]) -> Callable[..., Any]:
+    status = ag_ctx.control_status_ctx()
+    return autograph.tf_convert(function, status) if status.status == ag_ctx.Status.ENABLED else function
+
+
+def only_holds_metrics(kind: type) -> bool:
+    return kind.__module__ == "keras.src.trainers.compile_utils"
+
+
+def function_of(metric: Any) -> Any:
+    """That of a `MeanMetricWrapper`."""
+    return getattr(metric, "_fn", None)
+
+
+def options_of(owner: Any) -> dict[str, Any]:
+    """What a loss or a metric gives its function."""
+    return getattr(owner, "_fn_kwargs", None) or {}
+
+
+@contextlib.contextmanager
+def logging_rows(model: Any, rows: tf.Tensor) -> Iterator[None]:
+    """Around a step, for `weight_of_a_logged_loss`."""
+    _thread.logging = model, rows
+    try:
+        yield
+    finally:
+        _thread.logging = None, None
+
+
+def weight_of_a_logged_loss(metric: Any) -> dict[str, tf.Tensor]:
+    """Keras weighs each output's loss by the batch's static size, and by 1 where that is unknown."""
+    model, rows = getattr(_thread, "logging", (None, None))
+    trackers = getattr(getattr(model, "_compile_loss", None), "metrics", ())
+    return {"sample_weight": rows} if any(metric is each for each in trackers) else {}
+
+
+def variables_of(optimizer: Any) -> list[Any]:
+    """What `apply` updates when it is given no variables."""
+    return list(getattr(optimizer, "_trainable_variables", ()))
+
+
+def set_strategy(optimizer: Any, strategy: Any) -> None:
+    vars(optimizer)["_distribution_strategy"] = strategy
+
+
+def build_optimizer(optimizer: Any, variables: list[Any]) -> None:
+    with keras.name_scope(optimizer.name):
+        optimizer.build(variables)
+    optimizer.built = True
+
+
+def tf_variable(variable: Any) -> Any:
+    """TensorFlow's behind one of Keras's, whatever scope would cast or replace its value."""
+    return variable._value if isinstance(variable, keras.Variable) else variable
+
+
+def make_again(variable: keras.Variable) -> None:
+    """Under the current scope, with the value that it has."""
+    variable._initialize(variable.numpy())
+
+
+def set_aggregation(variable: Any, aggregation: tf.VariableAggregation) -> None:
+    variable._aggregation = aggregation
+
+
+def global_seed() -> int | None:
+    return context.global_seed()
+
+
+def specs_by_replica(spec: Any) -> list[Any]:
+    """One spec, or one for each of this worker's replicas where a batch comes split."""
+    split = [each for each in tf.nest.flatten(spec) if isinstance(each, PerReplicaSpec)]
+    if not split:
+        return [spec]
+    first = tf.nest.map_structure(lambda each: getattr(each, "_value_specs", [each])[0], spec)
+    return [first] * len(split[0]._value_specs)
+
+
+def unchecked(function: Any, specs: Sequence[Any]) -> Callable[..., Any]:
+    """A concrete function, for arguments that are known to fit. The check costs as much as a small step."""
+    if not all(type(spec) is tf.TensorSpec for spec in tf.nest.flatten(specs)):
+        return function
+    return lambda *args: function._call_flat(tf.nest.flatten(args), function.captured_inputs)
+
+
+@contextlib.contextmanager
+def replacing_ops(
+    instead: Callable[[str, Sequence[tf.Tensor], tf.Tensor], tf.Tensor | None],
+) -> Iterator[None]:
+    """While tracing. `instead` gets an op's type, its inputs and its one output, and may give another output."""
+
+    def callback(
+        op_type: Any, inputs: Any, attrs: Any, outputs: Any, op_name: Any = None, graph: Any = None
+    ) -> Any:
+        if graph is None or len(outputs) != 1:
+            return None
+        replaced = instead(tf.compat.as_str(op_type), inputs, outputs[0])
+        return None if replaced is None else [replaced]
+
+    op_callbacks.add_op_callback(callback)
+    try:
+        yield
+    finally:
+        op_callbacks.remove_op_callback(callback)
+
+
+def _launchers(strategy: Any) -> list[Any]:
+    """One for each of this worker's replicas, and last one for its host."""
+    extended = strategy.extended
+    return [*extended._cross_device_ops._launchers, *extended._host_cross_device_ops._launchers]
+
+
+def ordering_token(strategy: Any, replica: int) -> Any:
+    """The resource that keeps a device's collectives in the program's order."""
+    return _launchers(strategy)[replica]._get_ordering_token()
+
+
+def mend_collectives_in_loops(strategy: Any) -> None:
+    for launcher in _launchers(strategy):
+        launcher._next_instance_key = partial(_instance_key, launcher, launcher._next_instance_key)
+
+
+def _instance_key(launcher: Any, stock: Callable[[], Any]) -> Any:
+    """For a function with collectives that is called inside a loop.
+
+    TensorFlow hands each collective its key when the outermost function is called, and cannot get it
+    through a loop to an inner function. There, the key is drawn when the collective runs.
+    """
+    graph = None if tf.executing_eagerly() else tf.compat.v1.get_default_graph()
+    in_function = False
+    while getattr(graph, "building_function", False):
+        is_control_flow = getattr(graph, "is_control_flow_graph", False)
+        if in_function and is_control_flow:
+            draw = partial(launcher._collective_keys.get_instance_key, launcher._group_key, launcher._device)
+            return tf.ensure_shape(tf.numpy_function(lambda: np.int32(draw()), [], tf.int32), [])  # noqa: B023
+        in_function, graph = in_function or not is_control_flow, graph.outer_graph  # type: ignore[union-attr]
+    return stock()
+
+
+def has_run_an_op() -> bool:
     return context.context()._context_handle is not None
 
 
 def tune_for_collectives() -> None:
     """Where this has no effect, a step is slower."""
-    from tensorflow.python.eager import context
-
     config = getattr(context.context(), "_config", None) or tf.compat.v1.ConfigProto()
     # Idle threads that spin take the cores from those that serve a collective.
     config.experimental.disable_thread_spinning = True
@@ -196,7 +244,6 @@ def tune_for_collectives() -> None:
 
 def collective_extended_on(strategy: Any, cpus: int, resolver: Any, options: Any) -> Any:
     """TensorFlow gives a worker without GPUs one replica, however many logical CPUs it has."""
-    from tensorflow.python.distribute.collective_all_reduce_strategy import CollectiveAllReduceExtended
 
     class OnLogicalCpus(CollectiveAllReduceExtended):
         def _initialize_local_devices(self, cluster_resolver: Any, worker_device: str) -> Any:

@@ -76,7 +76,7 @@ def training(
                         position.note(tally)
                     if plan and not share.rewindable:
                         position.leave()
-                yield Batch(bundle, among, number)
+                yield Batch(bundle, among, number, bool(plan and plan.padded))
         with position.lock:
             if position.reader is me and not looking:
                 position.leave(for_good=True)
@@ -115,10 +115,10 @@ def scoring(
 def validation(position: Position, request: Request, shaper: Shaper, extra: str | None) -> Iterator[Batch]:
     share = validation_share(position, request, extra)
     try:
-        for bundle, among, _ in _bundles(position, share, request, shaper, lambda: True):
+        for bundle, among, plan in _bundles(position, share, request, shaper, lambda: True):
             for number in range(among):
                 position.link.tick()
-                yield Batch(bundle, among, number)
+                yield Batch(bundle, among, number, bool(plan and plan.padded))
     except Interrupted:
         raise SupersededError(
             f"These {extra or 'validation'} rows are gone, as the workers have entered a later train call."

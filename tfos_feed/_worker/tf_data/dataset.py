@@ -1,8 +1,10 @@
 """A feed's `tf.data.Dataset`, as its user holds it."""
 
+import contextlib
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 import tensorflow as tf
@@ -11,24 +13,50 @@ from tensorflow.python.eager import context
 
 from tfos_feed._core import nest
 from tfos_feed._worker.link import Link
+from tfos_feed._worker.tf_data import noise
 
-_KEEP_STEPS = ("map", "prefetch", "with_options", "shuffle", "enumerate")
-_KEEP_BATCHES = ("map", "prefetch", "with_options", "enumerate", "repeat", "take")
-_CHANGE_STEPS = (
-    "apply", "batch", "concatenate", "filter", "flat_map", "ignore_errors", "interleave", "padded_batch",
-    "ragged_batch", "rebatch", "repeat", "shard", "skip", "take", "take_while", "unbatch",
+# Methods whose dataset has the same batches, or as many, and all others that give a dataset.
+_ONE_FOR_ONE = ("enumerate", "map", "prefetch", "with_options")
+_KEEP_BATCHES = (*_ONE_FOR_ONE, "repeat", "take")
+_REGROUP = (
+    "apply", "batch", "bucket_by_sequence_length", "concatenate", "filter", "flat_map", "group_by_window",
+    "ignore_errors", "interleave", "padded_batch", "ragged_batch", "rebatch", "rejection_resample", "scan", "skip",
+    "sparse_batch", "take_while", "unbatch", "unique", "window",
 )  # fmt: skip
-_UNEQUAL = (
-    "on a feed's dataset can leave workers with unequal steps, and the report counts the rows before it. {}"
-)
-_WARNINGS = {
-    "shuffle": ".shuffle() on a feed's dataset shuffles whole batches, and reads ahead of the report. Use "
-    "feed.dataset(..., shuffle=True).",
-    "filter": ".filter() " + _UNEQUAL.format("Filter in Spark."),
-    "ignore_errors": ".ignore_errors() " + _UNEQUAL.format("Drop the bad rows in Spark."),
-    "unbatch": ".unbatch() " + _UNEQUAL.format("To change rows, use feed.dataset(..., map=...)."),
-    "shard": ".shard() on a feed's dataset drops rows: each worker has its own share already.",
-}
+
+
+@dataclass(frozen=True)
+class Reading:
+    """How Keras's `fit` or `evaluate` wants a feed's rows."""
+
+    shuffles: bool = False
+    seed: int | None = None
+    omits_padding: bool = False  # A batch that only evens out the steps comes without its row.
+
+
+class Source(Protocol):
+    """Where a feed's rows enter tf.data."""
+
+    link: Link
+    is_training: bool
+    has_own_order: bool  # It was given a shuffle, or told to have none.
+
+    def read_as(self, reading: Reading) -> contextlib.AbstractContextManager[None]:
+        """For the passes that are opened meanwhile."""
+
+    def peeked_at(self) -> contextlib.AbstractContextManager[None]:
+        """Around Keras's peek at a first batch, which is no epoch even if it is prefetched to the end."""
+
+
+@dataclass(frozen=True)
+class Lineage:
+    """What still holds of a feed's batches, after the methods that a dataset has come through."""
+
+    steps: Callable[[], int | None] | None = None  # Their number, once the rows are counted.
+    shuffled: "Callable[[int | None], FeedDataset] | None" = None  # From a seed, the same over shuffled rows.
+    pads_to_longest: bool = False  # An axis of unknown length comes from `pad=True`.
+    is_for_steps: bool = False  # It has been given to `fit` or `evaluate`, under our strategy.
+    method: str = ""  # The last.
 
 
 class _DenseIterator(OwnedIterator):
@@ -110,13 +138,14 @@ class FeedDataset(tf.data.Dataset):
         self,
         inner: Any,
         link: Link,
-        steps: Callable[[], int | None] | None,
+        lineage: Lineage,
+        source: Source | None = None,
         nested: Sequence[Any] = (),
         direct: Direct | None = None,
     ) -> None:
         """`nested` are datasets that `inner` makes inside its functions."""
-        self._inner, self._link, self._steps, self._nested = inner, link, steps, tuple(nested)
-        self._direct = direct
+        self._inner, self._link, self._lineage, self._source = inner, link, lineage, source
+        self._nested, self._direct = tuple(nested), direct
         super().__init__(inner._variant_tensor)
 
     def _inputs(self) -> list[Any]:
@@ -135,7 +164,7 @@ class FeedDataset(tf.data.Dataset):
             return _DenseIterator(self)
 
     def cardinality(self) -> Any:
-        steps = self._steps() if self._steps else None
+        steps = self._lineage.steps() if self._lineage.steps else None
         return super().cardinality() if steps is None else tf.constant(steps, tf.int64)
 
     def cache(self, filename: str = "", name: str | None = None) -> "FeedDataset":
@@ -145,20 +174,56 @@ class FeedDataset(tf.data.Dataset):
         )
         return self
 
+    def shard(self, num_shards: int, index: int, name: str | None = None) -> "FeedDataset":
+        """Each worker has its own share of the rows already."""
+        if num_shards not in (1, self._link.briefing.workers):
+            raise ValueError(
+                f".shard({num_shards}, ...) on a feed's dataset would drop rows: each of the "
+                f"{self._link.briefing.workers} workers has its own share already. Leave it out, and to use a part "
+                "of the rows, choose them in Spark."
+            )
+        return self
 
-def _derive(name: str) -> Callable[..., FeedDataset]:
-    def method(self: FeedDataset, *args: Any, **kwargs: Any) -> FeedDataset:
-        if name in _WARNINGS:
-            self._link.warn(_WARNINGS[name])
-        self._link.regroups |= name not in _KEEP_BATCHES
-        inner = getattr(tf.data.Dataset, name)(self, *args, **kwargs)
-        return FeedDataset(inner, self._link, self._steps if name in _KEEP_STEPS else None)
-
-    return method
+    def shuffle(self, buffer_size: int, seed: int | None = None, *args: Any, **kwargs: Any) -> "FeedDataset":
+        """On the feed's batches it shuffles all rows, where tf.data would only change the batches' order."""
+        if self._lineage.shuffled:
+            return self._lineage.shuffled(seed)
+        return _derived(self, "shuffle", (buffer_size, seed, *args), kwargs)
 
 
-for _name in (*_KEEP_STEPS, *_CHANGE_STEPS):
-    setattr(FeedDataset, _name, _derive(_name))
+def _derived(dataset: FeedDataset, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> FeedDataset:
+    link, lineage = dataset._link, dataset._lineage
+    link.regroups |= name not in _KEEP_BATCHES
+    with own_noise(link):
+        inner = getattr(tf.data.Dataset, name)(dataset, *args, **kwargs)
+
+    def shuffled(seed: int | None) -> FeedDataset:
+        assert lineage.shuffled
+        return _derived(lineage.shuffled(seed), name, args, kwargs)
+
+    after = replace(
+        lineage,
+        steps=lineage.steps if name in _ONE_FOR_ONE else None,
+        shuffled=shuffled if lineage.shuffled and name in (*_ONE_FOR_ONE, "repeat") else None,
+        # Once it is `fit`'s, only Keras maps it, to add class weights.
+        pads_to_longest=lineage.pads_to_longest
+        and (lineage.is_for_steps or name in set(_KEEP_BATCHES) - {"map"}),
+        method=name,
+    )
+    return FeedDataset(inner, link, after)
+
+
+def _method(name: str) -> Callable[..., FeedDataset]:
+    return lambda dataset, *args, **kwargs: _derived(dataset, name, args, kwargs)
+
+
+for _name in (*_KEEP_BATCHES, *_REGROUP):
+    setattr(FeedDataset, _name, _method(_name))
+
+
+def own_noise(link: Link) -> contextlib.AbstractContextManager[None]:
+    """Around the tracing of a function that is applied to this worker's rows."""
+    return noise.stream(link.rank or 0)
 
 
 def upstream(dataset: Any) -> Iterator[Any]:
@@ -167,5 +232,33 @@ def upstream(dataset: Any) -> Iterator[Any]:
         yield from upstream(source)
 
 
-def is_from_a_feed(dataset: Any) -> bool:
-    return isinstance(dataset, tf.data.Dataset) and any(isinstance(d, FeedDataset) for d in upstream(dataset))
+def _of_feeds(data: Any) -> list[FeedDataset]:
+    datasets = upstream(data) if isinstance(data, tf.data.Dataset) else ()
+    return [each for each in datasets if isinstance(each, FeedDataset)]
+
+
+def is_from_a_feed(data: Any) -> bool:
+    return bool(_of_feeds(data))
+
+
+def sources_of(data: Any) -> list[Source]:
+    return list({id(each._source): each._source for each in _of_feeds(data) if each._source}.values())
+
+
+def lineage_of(data: Any) -> Lineage:
+    return data._lineage if isinstance(data, FeedDataset) else Lineage()
+
+
+def for_steps(dataset: Any) -> FeedDataset:
+    lineage = replace(lineage_of(dataset), is_for_steps=True, method="")
+    direct = dataset._direct if isinstance(dataset, FeedDataset) else None
+    return FeedDataset(dataset, _of_feeds(dataset)[0]._link, lineage, direct=direct)
+
+
+def skips_batches_of(data: Any, sources: Sequence[Source]) -> bool:
+    skipping = (each for each in _of_feeds(data) if each._lineage.method == "skip")
+    return any(source in sources for each in skipping for source in sources_of(each))
+
+
+def may_vary_in_steps(data: Any) -> bool:
+    return is_from_a_feed(data) and lineage_of(data).steps is None

@@ -2,7 +2,8 @@
 
 import contextlib
 import itertools
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterator
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -12,23 +13,36 @@ from tensorflow.python.data.ops.map_op import _MapDataset
 from tensorflow.python.eager import context
 from tensorflow.python.ops import script_ops
 
+from tfos_feed._columns.arrays import own
 from tfos_feed._columns.layouts import owned
 from tfos_feed._columns.request import Request
 from tfos_feed._columns.shaping import Block, Shaper
+from tfos_feed._core import options
 from tfos_feed._core.epochs import HEAD
 from tfos_feed._host import libc
-from tfos_feed._worker import stacks
 from tfos_feed._worker.batches.batching import Batch
 from tfos_feed._worker.link import Link
 from tfos_feed._worker.passes.as_batches import SupersededError
-from tfos_feed._worker.tf_data import threads
-from tfos_feed._worker.tf_data.dataset import FeedDataset
+from tfos_feed._worker.tf_data import eager, slicing, threads
+from tfos_feed._worker.tf_data.dataset import FeedDataset, Lineage, Reading, own_noise
 from tfos_feed._worker.tf_data.tensors import BatchLayout
 from tfos_feed.errors import DataError
 
 Read = Callable[[Request, Shaper, bool], Any]
 
 _plain = tf.autograph.experimental.do_not_convert
+# A stream's rows wait in the buffer until later ones come, so it is short.
+_STREAM_BUFFER_BATCHES = 8
+
+
+@dataclass(frozen=True)
+class FedRows:
+    """What is known of the rows of `train`, as against those that are scored."""
+
+    is_training: bool  # Not validation rows, or a further input.
+    is_stream: Callable[[], bool]
+    steps: Callable[[Request], int | None]
+    on_training: Callable[[], None]
 
 
 class _ArrayFunction(script_ops.EagerFunc):
@@ -51,15 +65,14 @@ class _Readers:
     """The Python end: a reader for each of tf.data's iterators."""
 
     def __init__(
-        self,
-        link: Link,
-        request: Request,
-        shaper: Shaper,
-        first: Block,
-        read: Read,
-        on_training: Callable[[], None],
+        self, link: Link, request: Request, shaper: Shaper, first: Block, read: Read, rows: FedRows | None
     ) -> None:
-        self._link, self._request, self._read, self._on_training = link, request, read, on_training
+        self.link, self._request, self._read, self._rows = link, request, read, rows
+        self.is_training = bool(rows and rows.is_training)
+        self.has_own_order = rows is None or request.shuffle is not options.NO_SHUFFLE
+        self._reading: Reading | None = None
+        self._own_shuffle: Reading | None = None  # That of `.shuffle()`.
+        self._is_peeked_at = False
         self._open: dict[int, Generator[Any, None, None]] = {}
         self._direct: set[int] = set()  # These give tensors, and the others arrays for a graph.
         self._numbers = itertools.count()
@@ -67,10 +80,26 @@ class _Readers:
         self.layout = BatchLayout.of(first, shaper)
         self.next = _ArrayFunction(lambda number: next(self._open[int(number)]))
 
+    @contextlib.contextmanager
+    def read_as(self, reading: Reading) -> Iterator[None]:
+        before, self._reading = self._reading, reading
+        try:
+            yield
+        finally:
+            self._reading = before
+
+    @contextlib.contextmanager
+    def peeked_at(self) -> Iterator[None]:
+        self._is_peeked_at = True
+        try:
+            yield
+        finally:
+            self._is_peeked_at = False
+
     def open(self) -> int:
         libc.reuse_freed_memory()  # TensorFlow turns that off whenever it makes a generator dataset.
         number = next(self._numbers)
-        self._open[number] = self._batches(number, stacks.is_peeking())
+        self._open[number] = self._batches(number, self._is_peeked_at, self._reading)
         return number
 
     def batch(self, reader: int) -> Any:
@@ -96,25 +125,45 @@ class _Readers:
         self._open.pop(int(number)).close()
         return np.int64(0)
 
-    def _batches(self, reader: int, looking: bool) -> Generator[Any, None, None]:
+    def shuffle_always(self, seed: int | None) -> None:
+        self._own_shuffle, self.has_own_order = Reading(shuffles=True, seed=seed), True
+
+    def _request_for(self, reading: Reading | None) -> Request:
+        request, reading = self._request, self._own_shuffle or reading
+        if not (self._rows and reading and reading.shuffles):
+            return request
+        shuffle = _STREAM_BUFFER_BATCHES * request.batch_size if self._rows.is_stream() else True
+        seed = None if reading.seed is None else reading.seed % 2**32
+        return replace(request, shuffle=shuffle, seed=seed if request.seed is None else request.seed)
+
+    def _batches(self, reader: int, looking: bool, reading: Reading | None) -> Generator[Any, None, None]:
         shaper, count = Shaper(self._request, self.shaper.warn, self.shaper), 0
+        # `fit` has made sure by itself that the workers train one model.
+        on_training = self._rows.on_training if self._rows and not reading else lambda: None
         try:
-            with contextlib.closing(self._read(self._request, shaper, looking)) as batches:
+            with contextlib.closing(self._read(self._request_for(reading), shaper, looking)) as batches:
                 for count, batch in enumerate(batches, 1):
                     if count == HEAD + 1:
-                        self._on_training()
+                        on_training()
+                    if batch.is_padding and reading and reading.omits_padding:
+                        batch = Batch([column[:0] for column in batch.block()])
                     if reader not in self._direct:
                         yield self.layout.arrays(batch.block())
-                        continue
-                    if not batch.number:
-                        made = self.layout.batches(batch.bundle, batch.among)
-                    yield self.shaper.build(next(made))
+                    elif not len(batch.bundle[0]):
+                        arrays = self.layout.arrays(batch.bundle)
+                        yield self.shaper.build(
+                            self.layout.tensors(list(eager.constants(arrays, self.layout.types)))
+                        )
+                    else:
+                        if not batch.number:
+                            made = self.layout.batches(batch.bundle, batch.among)
+                        yield self.shaper.build(next(made))
             if 0 < count <= HEAD and not looking:
-                self._on_training()
+                on_training()
         except SupersededError:
             raise  # Harmless in the prefetch buffer of an iterator that was dropped.
         except Exception as error:
-            self._link.fail(error)
+            self.link.fail(error)
             raise
 
 
@@ -124,18 +173,33 @@ def build(
     shaper: Shaper,
     read: Read,
     per_row: Callable[..., Any] | None,
-    steps: Callable[[Request], int | None] | None = None,
-    on_training: Callable[[], None] = lambda: None,
+    rows: FedRows | None = None,
 ) -> FeedDataset:
-    """Rows that are scored have no `steps`."""
     with contextlib.closing(read(request, shaper, True)) as look:
         first: Batch | None = next(look, None)
     if first is None:
-        if steps:
+        if rows:
             raise DataError("The feed has been stopped, so there is no batch to take a dataset's types from.")
-        return FeedDataset(tf.data.Dataset.range(0), link, None)  # The others have had all rows.
-    readers = _Readers(link, request, shaper, first.block(), read, on_training)
+        return FeedDataset(tf.data.Dataset.range(0), link, Lineage())  # The others have had all rows.
+    block = list(map(own, first.block()))
 
+    def dataset(shuffles: bool = False, seed: int | None = None) -> FeedDataset:
+        readers = _Readers(link, request, shaper, block, read, rows)
+        if shuffles and not readers.has_own_order:
+            readers.shuffle_always(seed)
+        lineage = Lineage(
+            steps=lambda: rows.steps(request) if rows else None,
+            shuffled=lambda seed: dataset(True, seed),
+            pads_to_longest=per_row is None,
+        )
+        return _dataset_of(readers, request, per_row, lineage)
+
+    return dataset()
+
+
+def _dataset_of(
+    readers: _Readers, request: Request, per_row: Callable[..., Any] | None, lineage: Lineage
+) -> FeedDataset:
     # A reader's number. This is the one kind of dataset that says when its iterator is dropped.
     opened = _GeneratorDataset(
         tf.constant(0),
@@ -153,11 +217,10 @@ def build(
         return nested[-1]
 
     if per_row:
-        dataset = dataset.flat_map(_plain(map_rows))
+        with own_noise(readers.link):
+            dataset = dataset.flat_map(_plain(map_rows))
     direct = None if per_row else readers
-    return FeedDataset(
-        dataset.with_options(_options()), link, lambda: steps(request) if steps else None, nested, direct
-    )
+    return FeedDataset(dataset.with_options(_options()), readers.link, lineage, readers, nested, direct)
 
 
 def _options() -> Any:
@@ -176,4 +239,8 @@ def _map_rows(function: Callable[..., Any], batch: tuple[Any, ...], batch_size: 
     rows = tf.data.Dataset.from_tensor_slices(batch if len(batch) > 1 else batch[0])
     rows = rows.map(function, num_parallel_calls=max(threads.for_an_op(), 2), deterministic=True)
     ragged = any(isinstance(column, tf.RaggedTensor) for column in tf.nest.flatten(batch))
-    return rows.ragged_batch(batch_size) if ragged else rows.batch(batch_size)
+    batches = rows.ragged_batch(batch_size) if ragged else rows.batch(batch_size)
+    if batch_size > 1:
+        return batches
+    # In place of a row that only evens out the steps, `fit` gets a batch without rows.
+    return batches.concatenate(tf.data.Dataset.from_tensors(slicing.empty(batches.element_spec))).take(1)

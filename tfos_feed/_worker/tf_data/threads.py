@@ -1,4 +1,4 @@
-"""The sizes of TensorFlow's two pools of threads, were it to start now."""
+"""The size of TensorFlow's pool of threads, were it to start now."""
 
 import os
 
@@ -8,12 +8,6 @@ from tfos_feed._host import libc
 
 
 def for_an_op() -> int:
-    return _size(tf.config.threading.get_intra_op_parallelism_threads(), "TF_NUM_INTRAOP_THREADS")
-
-
-def for_all_ops() -> int:
-    return _size(tf.config.threading.get_inter_op_parallelism_threads(), "TF_NUM_INTEROP_THREADS")
-
-
-def _size(asked: int, variable: str) -> int:
-    return next(each for each in (asked, int(os.environ.get(variable) or 0), libc.cores()) if each > 0)
+    asked = tf.config.threading.get_intra_op_parallelism_threads()
+    sizes = asked, int(os.environ.get("TF_NUM_INTRAOP_THREADS") or 0), libc.cores()
+    return next(size for size in sizes if size > 0)

@@ -1,0 +1,198 @@
+"""What goes on around Keras's `fit` and `evaluate`: checks, the shuffle, and one model to start from."""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tfos_feed._worker.keras import check_layers, internals, known, mirroring, starting, steps, writers
+from tfos_feed._worker.keras.program import Kind
+from tfos_feed._worker.keras.replica import Arguments
+from tfos_feed._worker.keras.team import Team, team_of
+from tfos_feed._worker.tf_data import dataset as datasets
+from tfos_feed._worker.tf_data.dataset import Reading
+
+
+@dataclass
+class _Call:
+    """A `fit` or an `evaluate` that is running."""
+
+    kind: Kind
+    data: Any
+    epoch_iterator: Any = None
+    restore_seed: Callable[[], object] = lambda: None
+
+
+class _Calls(threading.local):
+    def __init__(self) -> None:
+        self.running: list[_Call] = []
+
+
+_calls = _Calls()
+
+
+def epoch_iterator_of_fit() -> Any:
+    return next((call.epoch_iterator for call in reversed(_calls.running) if call.kind == "train"), None)
+
+
+def fit(stock: Callable[..., Any], model: Any, arguments: Arguments) -> Any:
+    """For Keras 2 as well, whose steps are its own."""
+    ours, data = team_of(model.distribute_strategy), arguments["x"]
+    sources = datasets.sources_of(data)
+    spans_workers = isinstance(model.distribute_strategy, tf.distribute.MultiWorkerMirroredStrategy)
+    if sources and sources[0].link.has_peers and not spans_workers:
+        starting.refuse_separate_models(model)
+    if ours:
+        check_layers.check_before_fit(ours, model, data)
+    with contextlib.ExitStack() as stack:
+        call = stack.enter_context(_running(_Call("train", data)))
+        has_our_steps = bool(ours) and isinstance(model, keras.Model)
+        if sources:
+            shuffled = _to_shuffle(data, arguments["validation_data"]) if arguments["shuffle"] else []
+            alone = None if sources[0].link.has_peers else internals.global_seed()
+            seed = starting.shuffle_seed(ours) if ours else alone
+            for source in sources:
+                stack.enter_context(source.read_as(Reading(source in shuffled, seed, has_our_steps)))
+            arguments["shuffle"] = False  # Or Keras warns that it cannot.
+        if ours and has_our_steps:
+            stack.enter_context(_on_team(model, ours))
+            if arguments["shuffle"] and ours.workers > 1 and not isinstance(data, tf.data.Dataset):
+                call.restore_seed = stack.enter_context(_seeded(starting.array_seed(ours)))
+            arguments["x"] = _for_steps(model, data)
+            arguments["validation_data"] = _for_steps(model, arguments["validation_data"])
+            arguments["callbacks"] = stack.enter_context(_callbacks(arguments, ours))
+        return stock(**arguments)
+
+
+def evaluate(stock: Callable[..., Any], model: Any, arguments: Arguments) -> Any:
+    ours, data = team_of(model.distribute_strategy), arguments["x"]
+    has_our_steps = bool(ours) and isinstance(model, keras.Model)
+    with contextlib.ExitStack() as stack:
+        for source in datasets.sources_of(data):
+            stack.enter_context(source.read_as(Reading(omits_padding=has_our_steps)))
+        if ours and has_our_steps:
+            if not _calls.running:
+                starting.take_weights(model, ours)
+            stack.enter_context(_on_team(model, ours))
+            arguments["x"] = _for_steps(model, data)
+        stack.enter_context(_running(_Call("test", data)))
+        return stock(**arguments)
+
+
+def build(stock: Callable[[], None], model: keras.Model, epoch_iterator: Any, batch: Any) -> None:
+    """In place of Keras's peek at a batch, from which it builds a model that is under a strategy."""
+    call = _calls.running[-1] if _calls.running and epoch_iterator is not None else _Call("test", None)
+    call.epoch_iterator = epoch_iterator
+    call.restore_seed()
+    if (ours := team_of(model.distribute_strategy)) is None:
+        with contextlib.ExitStack() as stack:
+            for source in datasets.sources_of(call.data):
+                stack.enter_context(source.peeked_at())
+            return stock()
+    if epoch_iterator is not None and not all(layer.built for layer in internals.layers_of(model)):
+        function = getattr(model, f"make_{call.kind}_function")() or getattr(model, f"{call.kind}_function")
+        specs = steps.specs_of(internals.dataset_of(epoch_iterator))
+        if isinstance(function, steps.Steps) and not model.run_eagerly:
+            function.program(specs).build()
+        elif known.overrides(model, "call"):
+            x, _, _ = keras.utils.unpack_x_y_sample_weight(specs[0])
+            mirroring.in_scope(ours.strategy, lambda: model(keras.tree.map_structure(_symbol, x)))
+    if model.optimizer is not None and (call.kind == "train" or batch is not None):
+        starting.check_weights_are_mirrored(model)
+        mirroring.prepare_optimizer(ours.strategy, model.optimizer, model.trainable_variables)
+
+
+def _symbol(spec: Any) -> Any:
+    return spec and keras.KerasTensor(spec.shape, spec.dtype.name)
+
+
+@contextlib.contextmanager
+def _running(call: _Call) -> Iterator[_Call]:
+    _calls.running.append(call)
+    try:
+        yield call
+    finally:
+        _calls.running.pop()
+
+
+def _to_shuffle(data: Any, validation: Any) -> list[datasets.Source]:
+    """Of several inputs that are zipped, only the training rows: the others may go together by their order."""
+    sources = datasets.sources_of(data)
+    shuffled = [
+        each for each in sources if not each.has_own_order and (each.is_training or len(sources) == 1)
+    ]
+    if shuffled and any(datasets.skips_batches_of(each, shuffled) for each in (data, validation)):
+        raise ValueError(
+            ".skip() cannot set a feed's rows aside, as fit shuffles them anew in each epoch. Split them in Spark, "
+            "and give train(..., validation=...), or else give fit shuffle=False."
+        )
+    return shuffled
+
+
+def _on_team(model: keras.Model, ours: Team) -> contextlib.AbstractContextManager[None]:
+    metrics = [*model.metrics, *(metric for each in steps.steps_of(model) for metric in each.metrics)]
+    return ours.whole_metrics.during(metrics)
+
+
+@contextlib.contextmanager
+def _seeded(seed: int | None) -> Iterator[Callable[[], object]]:
+    """Gives a function that ends it early."""
+    with contextlib.ExitStack() as stack:
+        if seed is not None:
+            stack.callback(tf.random.set_seed, internals.global_seed())
+            tf.random.set_seed(seed)
+        yield stack.close
+
+
+def _for_steps(model: keras.Model, data: Any) -> Any:
+    """A program that makes its own `train_function` gets TensorFlow's iterator."""
+    takes_own_batches = all(
+        not known.overrides(model, f"make_{kind}_function")
+        and isinstance(getattr(model, f"{kind}_function"), steps.Steps | None)
+        for kind in ("train", "test")
+    )
+    return datasets.for_steps(data) if takes_own_batches and datasets.sources_of(data) else data
+
+
+@contextlib.contextmanager
+def _callbacks(arguments: Arguments, ours: Team) -> Iterator[Any]:
+    given = arguments["callbacks"]
+    is_a_list = isinstance(given, keras.callbacks.CallbackList)
+    before = given.callbacks if is_a_list else keras.tree.flatten(given or [])
+    own, backup_rank = writers.share_out(before, ours)
+    recounts = datasets.may_vary_in_steps(arguments["x"]) and not arguments["steps_per_epoch"]
+    own.append(start := _Start(ours, backup_rank, recounts))
+    if not is_a_list:
+        yield own
+        return
+    start.set_model(given.model)
+    given.callbacks = own
+    try:
+        yield given
+    finally:
+        given.callbacks = before
+
+
+class _Start(keras.callbacks.Callback):
+    """It comes last, so what a callback has restored on one worker reaches all."""
+
+    def __init__(self, ours: Team, backup_rank: int | None, recounts: bool) -> None:
+        super().__init__()
+        self._team, self._backup_rank, self._recounts = ours, backup_rank, recounts
+
+    def on_train_begin(self, logs: Any = None) -> None:
+        source = 0
+        if self._backup_rank is not None:
+            epochs = dict(self._team.gather("backup", (self._team.rank, internals.first_epoch(self.model))))
+            if epochs[self._backup_rank] is not None:
+                source = self._backup_rank
+                internals.set_first_epoch(self.model, epochs[source])
+        starting.take_weights(self.model, self._team, source)
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        if self._recounts:  # Keras would cut every later epoch off at this one's number of steps.
+            epoch_iterator_of_fit().reset()
