@@ -71,7 +71,8 @@ lint: setup ## Run ruff on all code, and mypy on the package
 bench: setup ## Measure the feed beside Spark's bare scan and TensorFlowOnSpark
 	$(BIN)/python benchmarks/feed.py $(ARGS)
 
-bench-train: setup ## Measure a training step on two workers, beside its limit and the stock strategy
+bench-train: setup ## Measure an epoch and a training step on two workers, beside their limits
+	$(BIN)/python benchmarks/epoch.py $(ARGS)
 	$(BIN)/python benchmarks/train.py $(ARGS)
 
 bench-order: setup ## Measure a full shuffle and a checkpoint's pause, and resume 20 killed runs

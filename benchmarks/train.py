@@ -3,27 +3,26 @@
 import logging
 import statistics
 import sys
-import tempfile
 import time
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import psutil
 from common import BATCH, REPEATS, print_table, session
+from turns import TURNS, clusters
 
 from tfos_feed import TFCluster
 
 TABLES, IDS = 16, 5000
-# The model's rows, the steps that are timed at once, and its target.
+# The model's rows, and the steps that are timed at once.
 MODELS = {
-    "tabular": ("floats", 300, "60%"),
-    "deep": ("floats", 80, "70%"),
-    "embedding": ("ids", 150, "55%"),
-    "mnist": ("pixels", 40, "85%"),
-    "tabular, steps_per_execution=16": ("floats", 300, ""),
-    "embedding, tables 10 times as large": ("ids", 150, ""),
+    "tabular": ("floats", 300),
+    "deep": ("floats", 80),
+    "embedding": ("ids", 150),
+    "mnist": ("pixels", 40),
+    "tabular, steps_per_execution=16": ("floats", 300),
+    "embedding, tables 10 times as large": ("ids", 150),
 }
 
 
@@ -68,7 +67,7 @@ def epochs(way: str, name: str, ctx: Any) -> Callable[[], tuple[float, float]]:
     """A function that fits one epoch, and gives the seconds and the loopback bytes of a step."""
     import tensorflow as tf
 
-    kind, steps, _ = MODELS[name]
+    kind, steps = MODELS[name]
     if way == "stock":
         import tf_keras as keras
 
@@ -99,35 +98,8 @@ def epochs(way: str, name: str, ctx: Any) -> Callable[[], tuple[float, float]]:
     return epoch
 
 
-def work(args: tuple[str, list[str], str], ctx: Any) -> None:
-    """Fits an epoch whenever the driver makes this way's next file, so that the ways take turns."""
-    import tensorflow as tf
-
-    way, names, folder = args
-    if way == "stock":
-        ctx.scope = tf.distribute.MultiWorkerMirroredStrategy().scope
-    else:
-        ctx.scope = ctx.strategy().scope if "fed" in way else tf.distribute.get_strategy().scope
-    for name in names:
-        for turn in range(1 + REPEATS):
-            wait_for(Path(folder, f"{way} {name} {turn}"))
-            if not turn:
-                assert "fed" not in way or ctx.get_data_feed().next_round()
-                epoch = epochs(way, name, ctx)
-            done = Path(folder, f"{way} {name} {turn} {ctx.rank}")
-            done.with_suffix(".new").write_text(" ".join(map(str, epoch())))
-            done.with_suffix(".new").rename(done)
-
-
-def wait_for(file: Path, alive: Callable[[], bool] = lambda: True) -> str:
-    while not file.exists():
-        assert alive()
-        time.sleep(0.1)
-    return file.read_text()
-
-
 def frame(spark: Any, name: str, workers: int) -> Any:
-    kind, steps, _ = MODELS[name]
+    kind, steps = MODELS[name]
     rows = steps * BATCH * workers
     return spark.sparkContext.range(1, numSlices=1).flatMap(
         lambda _: ({"x": x, "y": y} for x, y in zip(*arrays(kind, rows), strict=True))
@@ -138,34 +110,17 @@ WAYS = {"limit": 2, "two fed": 2, "one process": 1, "one fed": 1, "stock": 2}
 
 
 def step_table(spark: Any, names: list[str]) -> Iterator[list[str]]:
-    from concurrent.futures import ThreadPoolExecutor
+    def feed(cluster: Any, name: str, workers: int) -> None:
+        cluster.train(frame(spark, name, workers), TURNS, feed_timeout=3600, cache=True)
 
-    def drive(way: str, workers: int) -> None:
-        with TFCluster.run(spark, work, (way, names, folder), workers) as cluster:
-            for name in names if "fed" in way else ():
-                cluster.train(frame(spark, name, workers), 1 + REPEATS, feed_timeout=3600, cache=True)
-
-    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(len(WAYS)) as threads:
-        drivers = [threads.submit(drive, *each) for each in WAYS.items()]
-
-        def alive() -> bool:
-            return all(each.result() is None for each in drivers if each.done())
-
-        def take_turn(way: str, name: str, turn: int) -> list[float]:
-            Path(folder, f"{way} {name} {turn}").touch()
-            texts = [
-                wait_for(Path(folder, f"{way} {name} {turn} {rank}"), alive) for rank in range(WAYS[way])
-            ]
-            return max(list(map(float, text.split())) for text in texts)
-
+    with clusters(spark, WAYS, names, epochs, feed) as take_turn:
         for name in names:
-            _, *turns = ({way: take_turn(way, name, turn) for way in WAYS} for turn in range(1 + REPEATS))
+            _, *turns = ({way: take_turn(way, name, turn) for way in WAYS} for turn in range(TURNS))
             ms = {way: 1000 * statistics.median(turn[way][0] for turn in turns) for way in WAYS}
             row = [
                 name,
                 f"{ms['limit']:.1f}",
                 f"{ms['two fed']:.1f} ({ms['limit'] / ms['two fed']:.0%})",
-                MODELS[name][2],
                 f"{ms['stock']:.1f}",
                 f"{ms['one process']:.1f}",
                 f"{ms['one fed']:.1f} ({ms['one process'] / ms['one fed']:.0%})",
@@ -212,11 +167,12 @@ if __name__ == "__main__":
     from pyspark import cloudpickle
 
     logging.getLogger("tfos_feed").setLevel(logging.ERROR)  # Clusters wait long for their turns.
-    cloudpickle.register_pickle_by_value(sys.modules["common"])
+    for module in "common", "turns":
+        cloudpickle.register_pickle_by_value(sys.modules[module])
     chosen = [name for name in MODELS if name in sys.argv[1:] or not sys.argv[1:]]
     with session("local[2]") as spark:
         if chosen:
-            head = ["Model, ms a step", "Limit", "Two fed workers (of the limit)", "Target", "Stock strategy"]
+            head = ["Model, ms a step", "Limit", "Two fed workers (of the limit)", "Stock strategy"]
             head += [
                 "One process",
                 "One fed worker (of that)",
