@@ -197,6 +197,13 @@ ONE_EACH = {"spark.cores.max": 4, "spark.executor.cores": 2}
 PORTS = {"TFOS_SERVER_PORT": "7000-7002", "TFOS_NODE_PORT": "7100-7102", "TENSORFLOW_PORT": "7200-7202"}
 
 
+def gets_in(source, address):
+    with socket.socket() as caller:
+        caller.settimeout(1)
+        caller.bind((source, 0))
+        return caller.connect_ex(address) == 0
+
+
 def keras_across_hosts(sc, folder):
     def main(args, ctx):
         feed = ctx.get_data_feed()
@@ -205,6 +212,12 @@ def keras_across_hosts(sc, folder):
         model.fit(feed.dataset(8), epochs=2, verbose=0)
         with ctx.output_dir(f"{folder}/model") as local:
             model.save(f"{local}/model.keras")
+        ctx.report({})
+        # The other worker's port, from this host's address in the cluster and from its other one.
+        own = ctx.cluster_spec["worker"][ctx.rank].split(":")[0]
+        other = ctx.cluster_spec["worker"][1 - ctx.rank].split(":")[0]
+        assert gets_in(own, (other, 7200))
+        assert not gets_in(own.replace(".1.", ".0."), (other.replace(".1.", ".0."), 7200))
         return model.get_weights()[0].tolist()
 
     cluster = TFCluster.run(sc, main, None, 2)
@@ -213,7 +226,15 @@ def keras_across_hosts(sc, folder):
         (("10.77.1.3", 7100), 7200),
     ]
     assert ("10.77.1.1", 7000) in leaks.ports()
-    first, second = cluster.train(sc.parallelize(programs.regression_rows(99), 3), 2).results
+    from_the_driver = []
+
+    def on_report(node, values):
+        """The driver's host has no node. It reaches a node's own port, and not TensorFlow's."""
+        from_the_driver.append([gets_in("10.77.1.1", ("10.77.1.2", port)) for port in (7100, 7200)])
+
+    rows = sc.parallelize(programs.regression_rows(99), 3)
+    first, second = cluster.train(rows, 2, on_report=on_report).results
+    assert from_the_driver == [[True, False]] * 2
     assert first == second and Path(folder, "model/model.keras").exists()
 
 

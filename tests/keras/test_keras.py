@@ -135,7 +135,9 @@ def test_two_workers_match_one_process_in_weights_and_validation_metrics(sc, rep
         feed = ctx.get_data_feed()
         with ctx.strategy().scope():
             model = linear_model()
-        history = model.fit(feed.dataset(8), validation_data=feed.validation.dataset(8), epochs=2, verbose=0)
+        history = model.fit(
+            feed.dataset(8), validation_data=feed.validation.dataset(8), epochs=2, verbose=0, shuffle=False
+        )
         in_pieces = model.evaluate(feed.validation.dataset(3), verbose=0)
         assert ctx.strategy() is ctx.strategy() and ctx.strategy().num_replicas_in_sync == 2 * replicas
         return model.get_weights(), [history.history[m][-1] for m in ("val_loss", "val_mae")], in_pieces
@@ -166,7 +168,10 @@ def test_early_stopping_stops_all_workers_and_spark(sc, tmp_path):
         counting(rows, tmp_path / "t"), 100, validation=counting(rows, tmp_path / "v")
     )
     assert report.results == [2, 2] and len(report.epochs) == 2
-    assert ((tmp_path / "t").read_text(), (tmp_path / "v").read_text()) == ("xx", "x")
+    assert ((tmp_path / "t").read_text(), (tmp_path / "v").read_text()) == (
+        "xxxx",
+        "x",
+    )  # A look, a count, two epochs.
 
 
 def test_what_changes_a_dataset_neither_hangs_nor_misleads_silently(sc, capfd, caplog):
@@ -187,43 +192,39 @@ def test_what_changes_a_dataset_neither_hangs_nor_misleads_silently(sc, capfd, c
             "ignore_errors": lambda d: d.map(check).ignore_errors(),
             "unbatch": lambda d: d.unbatch().batch(16),
             "cache": lambda d: d.cache(),
+            "shard": lambda d: d.shard(2, ctx.rank),
+            "more in the second epoch": lambda d: d.filter(lambda x, y: (x[0, 0] < 80) | (epoch > 0)),
         }
+        epoch, stock_reset = tf.Variable(0), model.reset_metrics
+        model.reset_metrics = lambda: (epoch.assign_add(1), stock_reset())
         for way, change in ways.items():
             assert feed.next_round()
+            epoch.assign(-1)
             seen[way] = list(map(sum, fit_and_record(model, change(feed.dataset(4)))))
-        feed.dataset(4).shard(2, 0)
         own = tf.data.Dataset.from_tensor_slices((np.float32(range(40))[:, None], np.zeros(40))).batch(8)
         return seen, fit_and_record(model, own, 1)[0][:41]
 
     with TFCluster.run(sc, main, None, 2) as cluster:
-        reports = [cluster.train(id_rows(sc, 400).coalesce(1), 2, feed_timeout=60) for _ in range(7)]
+        reports = [cluster.train(id_rows(sc, 400).coalesce(1), 2, feed_timeout=60) for _ in range(9)]
     seen, own = reports[-1].results[0]
-    whole = dict.fromkeys(["shuffle", "unbatch", "cache"], [400, 400])  # noqa: RUF024
+    whole = dict.fromkeys(["shuffle", "unbatch", "cache", "shard"], [400, 400])  # noqa: RUF024
     assert seen == {
         "take 3": [24, 24],
         "take 20": [160, 160],
         "filter": [396, 396],
+        "more in the second epoch": [80, 400],
         "ignore_errors": [396, 396],
         **whole,
     }
     assert own == [1.0] * 40 + [0.0]  # Any other dataset is sharded, as TensorFlow does it.
-    assert [[e.complete for e in report.epochs] for report in reports] == [[False]] * 2 + [[True, True]] * 5
+    assert [[e.complete for e in report.epochs] for report in reports] == [[False]] * 2 + [[True, True]] * 7
     assert {e.rows for report in reports[2:] for e in report.epochs} == {400}
     warnings = capfd.readouterr().err + caplog.text
-    for text in (
-        ".shuffle()",
-        ".filter()",
-        ".ignore_errors()",
-        ".unbatch()",
-        ".cache()",
-        ".shard()",
-        "starts over",
-        "cut short",
-    ):
+    for text in ".cache()", "starts over", "cut short":
         assert text in warnings
 
 
-def test_fewer_steps_than_a_pass_and_what_differs_from_one_process(sc):
+def test_fewer_steps_than_a_pass_and_statistics_and_clipping_over_all_rows(sc):
     def main(args, ctx):
         import keras
 
@@ -242,7 +243,7 @@ def test_fewer_steps_than_a_pass_and_what_differs_from_one_process(sc):
             # The bias's gradient is the mean of the labels: 100 on one worker, and -50 on the other.
             model.compile(keras.optimizers.SGD(1.0, clipvalue=1.0), lambda y, out: y * out[:, 0])
         dataset = feed.dataset(8).map(lambda x, odd: (x, 100 - 150 * odd))
-        model.fit(dataset, verbose=0)
+        model.fit(dataset, verbose=0, shuffle=False)
         [mean] = ctx.strategy().experimental_local_results(norm.moving_mean.value)
         return halves, float(mean[0]), float(summed.bias.numpy()[0]), first
 
@@ -250,7 +251,7 @@ def test_fewer_steps_than_a_pass_and_what_differs_from_one_process(sc):
     results = TFCluster.run(sc, main, None, 2).train(rows, validation=rows).results
     halves, means, biases, firsts = zip(*results, strict=True)
     assert halves == ([[1] * 8 + [0] * 8, [0] * 8 + [1] * 8],) * 2
-    assert means == (7, 8) and biases == (-1, -1) and firsts == ([1.5],) * 2
+    assert means == (7.5, 7.5) and biases == (-1, -1) and firsts == ([1.5],) * 2
 
 
 def test_what_all_workers_call_and_what_the_chief_may_do_alone(sc, tmp_path):
@@ -315,14 +316,14 @@ def test_a_chief_left_alone_in_a_collective_gets_the_hint(sc, call):
 
 def test_workers_without_a_strategy_are_warned_and_a_late_one_is_explained(sc, capfd):
     def main(args, ctx):
-        return len(linear_model().fit(ctx.get_data_feed().dataset(4), epochs=2, verbose=0).epoch)
+        return len(list(ctx.get_data_feed().dataset(4)))
 
     def late(args, ctx):
         assert not compat.is_gpu_available()
         linear_model()
         ctx.strategy()
 
-    assert TFCluster.run(sc, main, None, 2).train(sc.parallelize(regression_rows(16), 2), 2).results == [2, 2]
+    assert TFCluster.run(sc, main, None, 2).train(sc.parallelize(regression_rows(16), 2), 1).results == [2, 2]
     assert "training separate models" in capfd.readouterr().err
     with pytest.raises(WorkerError, match="has to come before TensorFlow runs any op"):
         TFCluster.run(sc, late, None, 2, env={"CUDA_VISIBLE_DEVICES": ""}).shutdown()
@@ -403,7 +404,7 @@ def test_a_fit_whose_layers_differ_between_workers_stops_before_the_first_step(s
                 model = keras.Sequential([*first, layers.Embedding(99, 1)])
                 model.compile("sgd", "mse")
             dataset = feed.dataset(8, map=apply if where == "map=" else None)
-            model.fit(dataset.map(apply) if where == ".map" else dataset, verbose=0)
+            model.fit(dataset.map(apply) if where == ".map" else dataset, verbose=0, shuffle=False)
 
         ctx.strategy()
         own = np.concatenate(list(feed.batches(8, columns=0)))

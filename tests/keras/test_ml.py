@@ -264,3 +264,20 @@ def test_wrong_arguments_are_refused_on_the_driver(spark):
     for label in ("'cat'", "-1", "0.5"):
         with pytest.raises(ValueError, match="StringIndexer"):
             KerasClassifier(line).fit(spark.sql(f"SELECT 1 AS features, {label} AS label"))
+
+
+@pytest.mark.slow
+def test_strategy_options_reach_the_workers(spark):
+    def build():
+        import keras
+
+        model = keras.Sequential([keras.Input((1,)), keras.layers.BatchNormalization(momentum=0)])
+        model.compile("sgd", "mse")
+        return model
+
+    with pytest.raises(TypeError, match="batchnorm"):
+        KerasRegressor(build, strategyOptions={"batchnorm": "local"})
+    frame = spark.range(4, numPartitions=1).selectExpr("double(id % 2 * 10 + id) AS v", "0D AS label")
+    options = {"featuresCol": ["v"], "numWorkers": 2, "feedOptions": {"shuffle": False}}
+    fitted = KerasRegressor(build, strategyOptions=lambda: {"batch_norm": "local"}, **options).fit(frame)
+    assert fitted.getModel().layers[0].moving_variance.numpy() == [1]  # That of all rows is 31.25.

@@ -11,6 +11,7 @@ import pytest
 import random_models
 from hard_models import HARD
 from keras_options import BATCH, Case, assert_same, in_one_process, on_workers
+from programs import split_cpu
 
 from tfos_feed import ClusterError, TFCluster
 from tfos_feed._driver.coordinator import watchdog
@@ -39,13 +40,6 @@ WITH_REPLICAS = [
     "a layer that counts rows",
     "run_eagerly",
 ]
-
-
-def split_cpu(replicas):
-    import tensorflow as tf
-
-    cpu = tf.config.list_physical_devices("CPU")[0]
-    tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * replicas)
 
 
 def fit_cases(cases, ctx):

@@ -129,3 +129,11 @@ def run(command, cwd, code=0, timeout=220, **env):
 
 def python(*arguments, cwd, **options):
     return run([sys.executable, *arguments], cwd, **options)
+
+
+def split_cpu(replicas):
+    """Gives a worker so many replicas."""
+    import tensorflow as tf
+
+    cpu = tf.config.list_physical_devices("CPU")[0]
+    tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * replicas)

@@ -73,3 +73,17 @@ def test_no_gpu_is_shared_or_foreign_and_all_get_as_many(containers, each):
     used = [(host, gpu) for (host, _), own in zip(containers, placed, strict=True) for gpu in own]
     assert len(used) == len(set(used)) and len(set(map(len, placed))) == 1
     assert all(set(own) <= set(uuids) for (_, uuids), own in zip(containers, placed, strict=True))
+
+
+@pytest.mark.parametrize(
+    ("workers", "expected"),
+    [
+        ([("a", ("0",)), ("b", ("0",))], True),
+        ([("a", ("GPU-1", "GPU-2")), ("a", ("GPU-3", "GPU-4"))], True),
+        ([("a", ("0",)), ("a", ("0",))], False),
+        ([("a", ("0",)), ("b", ())], False),
+        ([("a", ()), ("b", ())], False),
+    ],
+)
+def test_nccl_is_chosen_where_every_worker_has_a_gpu_of_its_own(workers, expected):
+    assert gpus.can_use_nccl(workers) is expected

@@ -10,7 +10,7 @@ from typing import Any
 
 from tfos_feed._core import nest
 from tfos_feed._core.signature import Signature, Spec
-from tfos_feed._host import gpus, keras_backend, tensorflow_log
+from tfos_feed._host import gpus, keras_setup, tensorflow_log
 
 _MODELS_KEPT = 4
 _ECHOING = ("Identity", "IdentityN", "Reshape", "Squeeze", "ExpandDims", "EnsureShape")
@@ -56,7 +56,7 @@ def load(reference: ModelRef) -> Loaded:
         if len(_loaded) >= _MODELS_KEPT:
             del _loaded[next(iter(_loaded))]
         gpus.share_for_scoring(reference.gpus)
-        keras_backend.choose_tensorflow()
+        keras_setup.choose_tensorflow()
         with tempfile.TemporaryDirectory(prefix="tfos_feed-") as folder, tensorflow_log.without_noise():
             for relative, content in reference.files.value.items():
                 Path(folder, relative).parent.mkdir(parents=True, exist_ok=True)

@@ -15,6 +15,7 @@ from tfos_feed._wire import file_client
 from tfos_feed._wire.frames import Payload
 from tfos_feed._worker.exceptions import ESTIMATOR_IS_GONE, SESSIONS_ARE_GONE
 from tfos_feed._worker.feed import DataFeed
+from tfos_feed._worker.keras import loading
 from tfos_feed._worker.link import Link
 from tfos_feed._worker.manager import WorkerManager
 
@@ -129,9 +130,9 @@ class Context:
             options.whole("every_steps", every_steps, 1)
         if every_seconds is not None:
             options.seconds("every_seconds", every_seconds)
+        loading.patch_keras()
         from tfos_feed._worker.keras.checkpoint_callback import CheckpointCallback, MidEpochCallback
 
-        self._strategies()  # It has `fit` tell of its epochs.
         kind = MidEpochCallback if every_steps or every_seconds else CheckpointCallback
         return kind(self, every_steps, every_seconds)
 
@@ -157,6 +158,7 @@ class Context:
             link.tick()
 
     def _strategies(self) -> "Strategies":
+        loading.patch_keras()
         if self._made_strategies is None:
             from tfos_feed._worker.keras.strategy import Strategies
 
@@ -166,6 +168,7 @@ class Context:
     def _call(self, map_fun: Callable[[Any, "Context"], Any], tf_args: Any) -> Any:
         argv, value = sys.argv, None
         Context._current = self
+        loading.patch_keras_on_import()
         # TensorFlow's import fails on anything but strings there.
         if isinstance(tf_args, list) and all(isinstance(each, str) for each in tf_args):
             sys.argv = tf_args

@@ -12,7 +12,7 @@ from typing import Any
 from tfos_feed._core import placement
 from tfos_feed._core.failures import Failure
 from tfos_feed._core.messages import WorkerSetup
-from tfos_feed._host import keras_backend, libc
+from tfos_feed._host import keras_setup, libc
 from tfos_feed._worker import dumps, exceptions
 from tfos_feed._worker.context import Context
 from tfos_feed._worker.link import Link
@@ -37,7 +37,7 @@ def main() -> None:
 def _load(link: Link) -> tuple[Any, Any] | None:
     """`map_fun` and `tf_args`, or None once the reason has been reported."""
     try:
-        keras_backend.choose_tensorflow()
+        keras_setup.choose_tensorflow()
     except RuntimeError as error:
         link.put_error(Failure("startup", f"{link.name} cannot start: {error}", link.name))
         return None

@@ -17,17 +17,7 @@ from tensorflow.python.distribute.values import PerReplicaSpec
 from tensorflow.python.eager import context
 from tensorflow.python.framework import op_callbacks
 
-_OLDEST_KERAS, _NEWEST_KERAS = (3, 12), (3, 16)  # Both are tested. pyproject.toml says the same.
 _thread = threading.local()
-
-
-def check_keras_version() -> None:
-    if not _OLDEST_KERAS <= tuple(map(int, keras.__version__.split(".")[:2])) <= _NEWEST_KERAS:
-        oldest, too_new = "{}.{}".format(*_OLDEST_KERAS), f"{_NEWEST_KERAS[0]}.{_NEWEST_KERAS[1] + 1}"
-        raise RuntimeError(
-            f"This worker has Keras {keras.__version__}, with which tfos_feed has not been tested and may train "
-            f"wrongly. On the executors, run `pip install 'keras>={oldest},<{too_new}'`."
-        )
 
 
 def layers_of(model: Any) -> list[Any]:
@@ -196,19 +186,14 @@ def replacing_ops(
         op_callbacks.remove_op_callback(callback)
 
 
-def _launchers(strategy: Any) -> list[Any]:
-    """One for each of this worker's replicas, and last one for its host."""
-    extended = strategy.extended
-    return [*extended._cross_device_ops._launchers, *extended._host_cross_device_ops._launchers]
-
-
 def ordering_token(strategy: Any, replica: int) -> Any:
     """The resource that keeps a device's collectives in the program's order."""
-    return _launchers(strategy)[replica]._get_ordering_token()
+    return strategy.extended._cross_device_ops._launchers[replica]._get_ordering_token()
 
 
 def mend_collectives_in_loops(strategy: Any) -> None:
-    for launcher in _launchers(strategy):
+    extended = strategy.extended
+    for launcher in *extended._cross_device_ops._launchers, *extended._host_cross_device_ops._launchers:
         launcher._next_instance_key = partial(_instance_key, launcher, launcher._next_instance_key)
 
 

@@ -13,7 +13,6 @@ import keras
 import tensorflow as tf
 from tensorflow.python.framework import random_seed
 
-from tfos_feed._host import keras_backend
 from tfos_feed._worker.keras import (
     check_layers,
     embeddings,
@@ -33,8 +32,6 @@ Stock = Callable[..., Any]  # Keras's own method, bound to its object.
 
 def install() -> None:
     """It can be called again, and then covers the optimizers and metrics whose classes have been defined since."""
-    keras_backend.check()
-    internals.check_keras_version()
     for model in keras.Model, getattr(sys.modules.get("tf_keras"), "Model", None):
         if model is not None:
             _patch(model, "fit", _fit)

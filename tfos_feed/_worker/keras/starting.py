@@ -30,9 +30,9 @@ def refuse_separate_models(model: Any) -> None:
 
 
 def check_weights_are_mirrored(model: keras.Model) -> None:
-    if outside := next((each for each in model.trainable_weights if not mirroring.is_mirrored(each)), None):
+    if outside := [each.path for each in model.trainable_weights if not mirroring.is_mirrored(each)]:
         raise ValueError(
-            f"The weight {outside.path!r} was made outside the strategy's scope, so the workers cannot share it. "
+            f"The weight {outside[0]!r} was made outside the strategy's scope, so the workers cannot share it. "
             "Make or load every layer that is trained, and build the model, inside `with ctx.strategy().scope():`. "
             "To train a separate model on each worker, fit ctx.local_model(model) outside the scope."
         )

@@ -113,14 +113,14 @@ class _OneWorker(_ForKeras, tf.distribute.MirroredStrategy):
     def __init__(self, link: Link, options: Any) -> None:
         devices = tf.config.list_logical_devices("GPU") or tf.config.list_logical_devices("CPU")
         super().__init__([device.name for device in devices])
-        if options.implementation == Implementation.AUTO and devices[0].device_type == "GPU":
+        are_whole_gpus = len(devices) == len(tf.config.get_visible_devices("GPU"))
+        if options.implementation == Implementation.AUTO and are_whole_gpus:
             options = options.merge(Options(implementation=Implementation.NCCL))
         self.team = Team(self, link, options)
 
 
 class Strategies:
     def __init__(self, link: Link, release_port: Callable[[], None]) -> None:
-        patches.install()
         self._link, self._release_port = link, release_port
         self._strategy: Any = None
         self._in_use = False
@@ -148,7 +148,6 @@ class Strategies:
 
     def prepare(self) -> None:
         """A dataset runs TensorFlow ops, and after those no strategy could be made."""
-        patches.install()
         if self._link.has_peers and not internals.has_run_an_op():
             self._made()
 
