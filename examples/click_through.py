@@ -41,7 +41,7 @@ def main_fun(folder: str, ctx: Any) -> float:
         model.compile(keras.optimizers.Adam(0.02), "binary_crossentropy", metrics=["accuracy"])
 
     dataset = feed.dataset(128, columns=({name: name for name in inputs}, "clicked"))
-    history = model.fit(dataset, epochs=feed.num_epochs, shuffle=False, verbose=2 * ctx.is_chief)
+    history = model.fit(dataset, epochs=feed.num_epochs, verbose=2 * ctx.is_chief)
     compat.export_saved_model(model, f"{folder}/export", ctx.is_chief)
     with ctx.output_dir(folder) as local:
         model.save(f"{local}/model.keras")

@@ -20,8 +20,8 @@ def main_fun(args: None, ctx: Any) -> float:
         layers = [keras.layers.Conv2D(8, 3, activation="relu"), keras.layers.GlobalMaxPooling2D()]
         model = keras.Sequential([keras.Input((20, 20, 1)), *layers, keras.layers.Dense(1, "sigmoid")])
         model.compile(keras.optimizers.Adam(0.05), "binary_crossentropy", metrics=["accuracy"])
-    dataset = feed.dataset(8, columns=("content", "label"), shuffle=1000, map=decode)
-    history = model.fit(dataset, epochs=feed.num_epochs, shuffle=False, verbose=2 * ctx.is_chief)
+    dataset = feed.dataset(8, columns=("content", "label"), map=decode)
+    history = model.fit(dataset, epochs=feed.num_epochs, verbose=2 * ctx.is_chief)
     return history.history["accuracy"][-1]
 
 

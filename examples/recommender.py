@@ -63,8 +63,8 @@ def main_fun(folder: str, ctx: Any) -> float:
         "dtypes": {"words": "sparse float32"},
         **OPTIONS,
     }
-    dataset = feed.dataset(256, shuffle=True, **reading)
-    model.fit(dataset, epochs=feed.num_epochs, shuffle=False, verbose=2 * ctx.is_chief)
+    dataset = feed.dataset(256, **reading)
+    model.fit(dataset, epochs=feed.num_epochs, verbose=2 * ctx.is_chief)
     with ctx.output_dir(folder) as local:
         model.save(f"{local}/model.keras")
     return model.evaluate(feed.extra["test"].dataset(256, **reading), verbose=0)[1]

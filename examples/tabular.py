@@ -17,11 +17,10 @@ def main_fun(args: None, ctx: Any) -> dict[str, list[float]]:
         )
         model.compile(keras.optimizers.Adam(0.01), "binary_crossentropy", metrics=["accuracy"])
     history = model.fit(
-        feed.dataset(128, columns=columns, shuffle=10_000),
+        feed.dataset(128, columns=columns),
         validation_data=feed.validation.dataset(512, columns=columns),
         epochs=feed.num_epochs,
         callbacks=[keras.callbacks.EarlyStopping(min_delta=0.01, patience=2)],
-        shuffle=False,
         verbose=2 * ctx.is_chief,
     )
     return history.history

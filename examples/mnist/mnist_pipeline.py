@@ -22,8 +22,8 @@ MOST_LIKELY = "SELECT label, array_position(scores, array_max(scores)) - 1 AS pr
 def train_fn(args: Any, ctx: Any) -> None:
     with ctx.strategy().scope():
         model = mnist_spark.build_model()
-    digits = ctx.get_data_feed().dataset(args.batch_size, columns=("image", "label"), shuffle=True)
-    model.fit(digits, epochs=args.epochs, shuffle=False, verbose=2 * ctx.is_chief)
+    digits = ctx.get_data_feed().dataset(args.batch_size, columns=("image", "label"))
+    model.fit(digits, epochs=args.epochs, verbose=2 * ctx.is_chief)
     compat.export_saved_model(model, args.export_dir, ctx.is_chief)
 
 

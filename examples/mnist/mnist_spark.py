@@ -59,8 +59,8 @@ def train_fun(args: argparse.Namespace, ctx: Any) -> float | None:
 
     callbacks = [keras.callbacks.LambdaCallback(on_train_batch_end=cap_steps)] if args.steps else []
     callbacks += [ctx.checkpoint_callback()] if args.checkpoint_dir else []
-    digits = feed.dataset(args.batch_size, shuffle=True)
-    model.fit(digits, epochs=feed.num_epochs, callbacks=callbacks, shuffle=False, verbose=2 * ctx.is_chief)
+    digits = feed.dataset(args.batch_size)
+    model.fit(digits, epochs=feed.num_epochs, callbacks=callbacks, verbose=2 * ctx.is_chief)
     _, accuracy = model.evaluate(feed.validation.dataset(256), verbose=0)
     with ctx.output_dir(args.model) as folder:
         if ctx.is_chief:
