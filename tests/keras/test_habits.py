@@ -32,6 +32,7 @@ def noting(seen):
 def test_fit_shuffles_unless_it_or_the_dataset_says_otherwise(sc):
     def main(args, ctx):
         import keras
+        import tensorflow as tf
 
         feed, seen = ctx.get_data_feed(), []
         with ctx.strategy().scope():
@@ -41,8 +42,7 @@ def test_fit_shuffles_unless_it_or_the_dataset_says_otherwise(sc):
         def order(dataset, epochs=1, **options):
             seen.clear()
             model.fit(dataset, epochs=epochs, verbose=0, **options)
-            trained = seen[-25 * epochs :]  # A trial before the first step passes the layer too.
-            return np.concatenate(trained).astype(int).reshape(epochs, -1).tolist()
+            return np.concatenate(seen).astype(int).reshape(epochs, -1).tolist()
 
         plain = feed.dataset(8)
         keras.utils.set_random_seed(5 + ctx.rank)
@@ -58,6 +58,8 @@ def test_fit_shuffles_unless_it_or_the_dataset_says_otherwise(sc):
         }
         with pytest.raises(ValueError, match=r"\.skip\(\).*validation="):
             model.fit(plain.take(5), validation_data=plain.skip(5), verbose=0)
+        with pytest.raises(ValueError, match=r"\.zip\(\) goes by their order"):
+            model.fit(tf.data.Dataset.zip(plain.map(lambda x, _: x), tf.data.Dataset.range(9)), verbose=0)
         with pytest.raises(ValueError, match="its own share already"):
             plain.shard(10, 0)
         return found
@@ -332,3 +334,46 @@ def test_a_forgotten_scope_is_an_error_even_if_the_dataset_is_made_inside_the_ca
 
     with pytest.raises(WorkerError, match=r"outside the strategy's scope.*ctx\.local_model"):
         TFCluster.run(sc, main, None, 2).train(sc.parallelize(regression_rows(16), 2))
+
+
+def test_batches_that_are_given_by_hand_or_empty_and_states_that_belong_to_rows(sc):
+    def batches(rank):
+        """Only the second worker's grow longer."""
+        rng = np.random.default_rng(rank)
+        return [(x := rng.integers(1, 6, (2 + rank, 2 + step * rank)), x % 3) for step in range(3)]
+
+    def tagger():
+        import keras
+
+        keras.utils.set_random_seed(1)
+        layers = [keras.layers.Embedding(6, 3, mask_zero=True), noting([]), keras.layers.Dense(3, "softmax")]
+        model = keras.Sequential([keras.Input((None,), dtype="int64"), *layers])
+        model.compile("sgd", "sparse_categorical_crossentropy", metrics=["accuracy"])
+        return model
+
+    def main(args, ctx):
+        import keras
+
+        feed = ctx.get_data_feed()
+        with ctx.strategy().scope():
+            model, linear = tagger(), linear_model()
+            recurrent = keras.layers.SimpleRNN(1, stateful=True, kernel_initializer="ones", activation=None)
+            stateful = keras.Sequential([keras.Input(batch_shape=(2, 1, 1)), recurrent])
+            stateful.compile(keras.optimizers.SGD(0.0), "mse")
+        logs = [model.train_on_batch(*batch) for batch in batches(ctx.rank)]
+        late_rows = feed.dataset(2).enumerate().map(lambda n, xy: (xy[0][:n], xy[1][:n]))
+        losses = [linear.evaluate(late_rows, verbose=0)[1] for _ in range(2)]
+        ranks = feed.dataset(2).take(1).map(lambda x, y: (0 * x[:, :1, None] + ctx.rank, y))
+        stateful.fit(ranks, shuffle=False, verbose=0)
+        return [logs, model.get_weights()], losses, recurrent.states[0].numpy().ravel().tolist()
+
+    rows = regression_rows(8)
+    results = TFCluster.run(sc, main, None, 2).train(sc.parallelize(rows, 1)).results
+    model, logs = tagger(), []
+    for first, second in zip(batches(0), batches(1), strict=True):
+        padded = (np.pad(each, [(0, 0), (0, second[0].shape[1] - 2)]) for each in first)
+        logs.append(model.train_on_batch(*map(np.concatenate, zip(padded, second, strict=True))))
+    error = linear_model().evaluate(*map(np.stack, zip(*rows[4:6], strict=True)), verbose=0)[1]
+    for rank, (by_hand, losses, state) in enumerate(results):
+        assert_same([by_hand, losses], [[logs, model.get_weights()], [error] * 2])
+        assert state == [rank] * 2

@@ -88,5 +88,8 @@ def test_every_public_name_keeps_its_parameters(sc, release):
     )
     for name, before in json.loads((release / "names.json").read_text()).items():
         assert name in now
-        kept, added = (now[name] or [])[: len(before or [])], (now[name] or [])[len(before or []) :]
-        assert kept == (before or []) and all("=" in parameter for parameter in added), name
+        parameters, before = list(now[name] or []), list(before or [])
+        if before and before[-1].startswith("**"):  # New names come before that.
+            assert parameters.pop() == before.pop(), name
+        kept, added = parameters[: len(before)], parameters[len(before) :]
+        assert kept == before and all("=" in parameter for parameter in added), name

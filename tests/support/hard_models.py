@@ -42,7 +42,7 @@ def with_term(term, whole=False):
     return with_layer(lambda self, x, _: self.add_loss(0.1 * term(_tf(), x)), whole)
 
 
-def with_step(loss, whole=False, decorated=False):
+def with_step(loss, whole=False, decorated=False, change=lambda tf, gradients: gradients):
     """`loss(tf, keras, model, y, y_pred)`"""
 
     def model(k):
@@ -51,7 +51,8 @@ def with_step(loss, whole=False, decorated=False):
         def train_step(self, data):
             with tf.GradientTape() as tape:
                 value = loss(tf, k, self, data[1], self(data[0], training=True))
-            self.optimizer.apply(tape.gradient(value, self.trainable_weights), self.trainable_weights)
+            gradients = change(tf, tape.gradient(value, self.trainable_weights))
+            self.optimizer.apply(gradients, self.trainable_weights)
             self.metrics[0].update_state(value)
             return {"loss": self.metrics[0].result(), "last": value}
 
@@ -198,6 +199,40 @@ def in_a_function(tf, k, model, y, y_pred):
     return tf.function(lambda a, b: k.losses.Huber(reduction="sum")(a, b))(y, y_pred) / 8
 
 
+def own_call(k):
+    class Ratio(k.Loss):
+        def __call__(self, truth, guess, sample_weight=None):
+            return k.ops.sum(k.ops.square(truth - guess)) / k.ops.sum(k.ops.square(truth))
+
+    return {"loss": Ratio()}
+
+
+def root_of_a_loss(self, x, training):
+    import keras
+
+    self.add_loss(_tf().sqrt(keras.losses.MeanSquaredError()(0 * x, x)))
+
+
+def with_a_bare_variable(k):
+    largest = _tf().Variable(0.0, trainable=False)
+    return dense(
+        k, layer(k, lambda self, x, training: x * largest.assign(k.ops.max(x)) if training else x * largest)
+    )
+
+
+def with_clipped_embeddings(k):
+    tf = _tf()
+
+    def train_step(self, data):
+        with tf.GradientTape() as tape:
+            loss = self.compute_loss(*data, self(data[0]))
+        gradients, _ = tf.clip_by_global_norm(tape.gradient(loss, self.trainable_weights), 0.5)
+        self.optimizer.apply(gradients, self.trainable_weights)
+        return {"last": loss}
+
+    return type("Clipped", (k.Sequential,), {"train_step": train_step})(embedded(k).layers)
+
+
 def wide(k):
     return k.Sequential([k.Input((3,)), k.layers.Dense(1), k.layers.Dense(1 << 14)])
 
@@ -282,6 +317,22 @@ HARD = {
     "a train_step with an in-batch softmax": with_step(in_batch_softmax, whole=True),
     "a train_step with a collective": with_step(by_a_counted_batch, whole=True),
     "a train_step with a loss in a tf.function": with_step(in_a_function, whole=True),
+    "a train_step that clips": with_step(
+        lambda tf, k, m, y, p: m.compute_loss(None, y, p),
+        change=lambda tf, g: tf.clip_by_global_norm(g, 1.0)[0],
+    ),
+    "a train_step that clips embeddings": Case(
+        with_clipped_embeddings,
+        lambda k: k.optimizers.Adam(0.05),
+        lambda k: {"metrics": None},
+        columns=("tokens", "y"),
+    ),
+    "a Loss with a __call__ of its own": Case(compile=own_call),
+    "a Loss inside a layer": with_layer(root_of_a_loss),
+    "add_loss whose value hides that it pairs rows": with_term(
+        lambda tf, x: 100 + tf.square(tf.reduce_mean(x)) / 100, whole=True
+    ),
+    "state in a tf.Variable": Case(with_a_bare_variable, whole=True),
     "a GAN": Case(gan, compile=lambda k: {"loss": None, "metrics": None}),
     "a model that is not built yet": Case(unbuilt),
     "texts that are padded inside the model": Case(words, columns=("text", "y"), whole=True),

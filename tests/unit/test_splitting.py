@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tfos_feed._core import splitting
-from tfos_feed._core.splitting import Rule
+from tfos_feed._core.splitting import Claim, Plan, Rule
 
 # Each with the rules that it follows.
 FUNCTIONS = [
@@ -33,3 +33,14 @@ def test_a_function_is_found_to_follow_just_its_own_rules(function, rules, rows,
     parts = [x[part] for part in splitting.parts(rows)]
     outcomes = function(x), list(map(function, parts)), list(map(len, parts))
     assert {rule for rule in Rule if splitting.holds(rule, *outcomes, 2e-4)} == rules
+
+
+@given(st.lists(st.tuples(st.booleans(), st.booleans()), max_size=4), st.booleans())
+def test_a_step_is_split_only_if_its_gradients_are_means_and_each_term_is_of_one_kind(terms, is_a_mean):
+    claims = [Claim(rule, "", "term", n) for n in range(len(terms)) for rule in (Rule.MEAN, Rule.SUM)]
+    holding = [verdict for term in terms for verdict in term]
+    plan = splitting.plan([*claims, Claim(Rule.MEAN, "the gradient", "gradient")], [*holding, is_a_mean])
+    if is_a_mean and all(mean != total for mean, total in terms):
+        assert plan == Plan(frozenset(n for n, (_, total) in enumerate(terms) if total))
+    else:
+        assert plan.whole_because

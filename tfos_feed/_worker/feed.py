@@ -87,9 +87,7 @@ class Batches:
             return source.build(link, request, shaper, self._read, map)
         self._node._strategies().prepare()
         self._round()
-        rows = source.FedRows(
-            isinstance(self, DataFeed), lambda: self._round().stream, self._known_steps, self._on_training
-        )
+        rows = source.FedRows(lambda: self._round().stream, self._known_steps, self._on_training)
         return source.build(link, request, shaper, self._read, map, rows)
 
     def _warn(self, text: str) -> None:

@@ -10,9 +10,9 @@ import keras
 import tensorflow as tf
 
 from tfos_feed._worker.keras import check_layers, internals, known, mirroring, starting, steps, writers
-from tfos_feed._worker.keras.program import Kind
 from tfos_feed._worker.keras.replica import Arguments
 from tfos_feed._worker.keras.team import Team, team_of
+from tfos_feed._worker.keras.tracing import Kind
 from tfos_feed._worker.tf_data import dataset as datasets
 from tfos_feed._worker.tf_data.dataset import Reading
 
@@ -95,11 +95,13 @@ def build(stock: Callable[[], None], model: keras.Model, epoch_iterator: Any, ba
             return stock()
     if epoch_iterator is not None and not all(layer.built for layer in internals.layers_of(model)):
         function = getattr(model, f"make_{call.kind}_function")() or getattr(model, f"{call.kind}_function")
-        specs = steps.specs_of(internals.dataset_of(epoch_iterator))
+        dataset = internals.dataset_of(epoch_iterator)
         if isinstance(function, steps.Steps) and not model.run_eagerly:
-            function.program(specs).build()
+            function.program_for(dataset).build()
         elif known.overrides(model, "call"):
-            x, _, _ = keras.utils.unpack_x_y_sample_weight(specs[0])
+            x, _, _ = keras.utils.unpack_x_y_sample_weight(
+                internals.specs_by_replica(dataset.element_spec)[0]
+            )
             mirroring.in_scope(ours.strategy, lambda: model(keras.tree.map_structure(_symbol, x)))
     if model.optimizer is not None and (call.kind == "train" or batch is not None):
         starting.check_weights_are_mirrored(model)
@@ -107,7 +109,7 @@ def build(stock: Callable[[], None], model: keras.Model, epoch_iterator: Any, ba
 
 
 def _symbol(spec: Any) -> Any:
-    return spec and keras.KerasTensor(spec.shape, spec.dtype.name)
+    return keras.KerasTensor(spec.shape, spec.dtype.name) if hasattr(spec, "shape") else None
 
 
 @contextlib.contextmanager
@@ -120,16 +122,14 @@ def _running(call: _Call) -> Iterator[_Call]:
 
 
 def _to_shuffle(data: Any, validation: Any) -> list[datasets.Source]:
-    """Of several inputs that are zipped, only the training rows: the others may go together by their order."""
-    sources = datasets.sources_of(data)
-    shuffled = [
-        each for each in sources if not each.has_own_order and (each.is_training or len(sources) == 1)
-    ]
-    if shuffled and any(datasets.skips_batches_of(each, shuffled) for each in (data, validation)):
-        raise ValueError(
-            ".skip() cannot set a feed's rows aside, as fit shuffles them anew in each epoch. Split them in Spark, "
-            "and give train(..., validation=...), or else give fit shuffle=False."
-        )
+    shuffled = [source for source in datasets.sources_of(data) if not source.has_own_order]
+    for each in data, validation:
+        if method := datasets.method_that_goes_by_order(each, shuffled):
+            raise ValueError(
+                f"fit would shuffle the feed's rows anew in each epoch, and {method} goes by their order. To keep the "
+                "order, give fit shuffle=False; to shuffle all the same, give feed.dataset shuffle=True. To set rows "
+                "aside, split them in Spark, and give train(..., validation=...)."
+            )
     return shuffled
 
 

@@ -16,12 +16,20 @@ from tensorflow.python.distribute.collective_all_reduce_strategy import Collecti
 from tensorflow.python.distribute.values import PerReplicaSpec
 from tensorflow.python.eager import context
 from tensorflow.python.framework import op_callbacks
+from tensorflow.python.ops import script_ops
 
 _thread = threading.local()
 
 
 def layers_of(model: Any) -> list[Any]:
     return list(model._flatten_layers())
+
+
+def shared_weights(model: Any) -> list[Any]:
+    """All but the states of a stateful RNN, which belong to this replica's rows."""
+    stateful = (layer for layer in layers_of(model) if getattr(layer, "stateful", False))
+    states = {id(state) for layer in stateful for state in tf.nest.flatten(getattr(layer, "states", None))}
+    return [variable for variable in model.weights if id(variable) not in states]
 
 
 def optimizers_of(model: Any) -> list[Any]:
@@ -85,7 +93,12 @@ def as_the_caller_is_converted(function: Callable[..., Any]) -> Callable[..., An
     return autograph.tf_convert(function, status) if status.status == ag_ctx.Status.ENABLED else function
 
 
-def only_holds_metrics(kind: type) -> bool:
+def is_compiled(loss: Any, model: Any) -> bool:
+    return any(loss is each.loss for each in getattr(model._compile_loss, "_flat_losses", None) or ())
+
+
+def only_holds_others(kind: type) -> bool:
+    """A class of loss or metric that hands each call on to those that the model was compiled with."""
     return kind.__module__ == "keras.src.trainers.compile_utils"
 
 
@@ -184,6 +197,24 @@ def replacing_ops(
         yield
     finally:
         op_callbacks.remove_op_callback(callback)
+
+
+def silence_python_calls(graph: Any) -> None:
+    """Those whose results the graph does not use are there for their side effects, which a trial must not have."""
+
+    def is_used(tensor: tf.Tensor) -> bool:
+        return any(op.type != "Identity" or is_used(op.outputs[0]) for op in tensor.consumers())
+
+    graph.silenced = []  # TensorFlow's table has only weak references.
+    for op in graph.get_operations():
+        if op.type in ("PyFunc", "EagerPyFunc") and not any(map(is_used, op.outputs)):
+            types, token = op.get_attr("Tout"), op.get_attr("token").decode()
+            zeros = [b"" if kind == tf.string else kind.as_numpy_dtype(0) for kind in types]
+            nothing = partial(lambda zeros, *_: zeros, zeros)
+            graph.silenced.append(
+                script_ops.EagerFunc(nothing, types, False) if op.type == "EagerPyFunc" else nothing
+            )
+            script_ops._py_funcs._funcs[token] = graph.silenced[-1]
 
 
 def ordering_token(strategy: Any, replica: int) -> Any:

@@ -51,13 +51,20 @@ def is_loss_by_row(loss: keras.Loss, y_pred: Any) -> bool:
     return _is_from_keras(loss) and _is_known(getattr(loss, "fn", None)) and _works_inside_rows(loss, y_pred)
 
 
-def is_metric_by_row(metric: keras.Metric, first: Any, y_pred: Any) -> bool:
-    """Whether its state is a sum over the rows. `first` is the first argument of `update_state`."""
+def is_metric_by_row(metric: keras.Metric, arguments: dict[str, Any]) -> bool:
+    """Whether `update_state`, with these arguments, adds a sum over the rows to its state."""
     if type(metric) in (keras.metrics.Mean, keras.metrics.Sum):
-        return isinstance(first, tf.Tensor) and bool(first.shape.rank)
-    is_known = type(metric).__name__ in _COUNTING_METRICS or _is_known(internals.function_of(metric))
-    is_built = bool(metric.variables)
-    return _is_from_keras(metric) and is_known and is_built and _works_inside_rows(metric, y_pred)
+        return isinstance(values := arguments["values"], tf.Tensor) and bool(values.shape.rank)
+    y_pred, is_built = arguments.get("y_pred"), bool(metric.variables)
+    if not (_is_from_keras(metric) and is_built and _works_inside_rows(metric, y_pred)):
+        return False
+    if type(metric).__name__ in _COUNTING_METRICS:
+        return True
+    # A mean weighs a row by the share of it that counts, so the length that it was padded to matters.
+    weights = (getattr(y_pred, "_keras_mask", None), arguments.get("sample_weight"))
+    weighs_positions = any(len(getattr(each, "shape", ())) > 1 for each in weights)
+    may_differ_in_length = not arguments["y_pred"].shape[1:].is_fully_defined()
+    return _is_known(internals.function_of(metric)) and not (weighs_positions and may_differ_in_length)
 
 
 def _is_from_keras(thing: Any) -> bool:

@@ -1,4 +1,4 @@
-"""Every change that we make to Keras's classes, and the one to TensorFlow's. Each hands a call on, and decides nothing.
+"""Every change that we make to Keras's classes, and two to TensorFlow's. Each hands a call on, and decides nothing.
 
 Apart from `fit` and `evaluate` on a feed's dataset, they do nothing outside `ctx.strategy()`.
 """
@@ -31,7 +31,7 @@ Stock = Callable[..., Any]  # Keras's own method, bound to its object.
 
 
 def install() -> None:
-    """It can be called again, and then covers the optimizers and metrics whose classes have been defined since."""
+    """Called again, it covers the classes of optimizers, losses and metrics that have been defined since."""
     for model in keras.Model, getattr(sys.modules.get("tf_keras"), "Model", None):
         if model is not None:
             _patch(model, "fit", _fit)
@@ -40,7 +40,7 @@ def install() -> None:
     _patch(keras.Model, "_resolve_auto_jit_compile", _wants_xla)
     _patch(keras.Model, "make_train_function", functools.partial(_make_function, "train"))
     _patch(keras.Model, "make_test_function", functools.partial(_make_function, "test"))
-    _patch(keras.Loss, "__call__", _loss)
+    _patch(tf.GradientTape, "gradient", _gradient)
     _patch(keras.Layer, "add_loss", _add_loss)
     _patch(keras.Variable, "assign", _assign)
     _patch(keras.layers.BatchNormalization, "_moments", _moments)
@@ -50,8 +50,11 @@ def install() -> None:
         _patch(kind, "call", _note_layer)
     for kind in _with_subclasses(keras.Optimizer):
         _patch(kind, "apply", _apply)
+    for kind in _with_subclasses(keras.Loss):
+        if not internals.only_holds_others(kind):
+            _patch(kind, "__call__", _loss)
     for kind in _with_subclasses(keras.Metric):
-        if not internals.only_holds_metrics(kind):
+        if not internals.only_holds_others(kind):
             _patch(kind, "update_state", _update_metric)
             _patch(kind, "result", _metric_result)
     if not hasattr(stock := random_seed.get_seed, "is_patched"):
@@ -125,10 +128,23 @@ def _make_function(kind: Any, stock: Stock, model: Any, force: bool = False) -> 
     return getattr(model, f"{kind}_function")
 
 
-def _loss(stock: Stock, loss: Any, y_true: Any, y_pred: Any, sample_weight: Any = None) -> Any:
+def _loss(stock: Stock, loss: Any, *args: Any, **kwargs: Any) -> Any:
     if (step := replica.current()) is None:
-        return stock(y_true, y_pred, sample_weight)
-    return step.loss(stock, loss, {"y_true": y_true, "y_pred": y_pred, "sample_weight": sample_weight})
+        return stock(*args, **kwargs)
+    stock, arguments = _by_name(stock, args, kwargs)
+    return step.loss(stock, loss, arguments)
+
+
+def _gradient(stock: Stock, tape: Any, target: Any, sources: Any, *args: Any, **kwargs: Any) -> Any:
+    found = stock(target, sources, *args, **kwargs)
+    if (step := replica.current()) is None:
+        return found
+    flat, gradients = tf.nest.flatten(sources), tf.nest.flatten(found)
+    places = [at for at, source in enumerate(flat) if isinstance(source, keras.Variable | tf.Variable)]
+    shared = step.gradients([gradients[at] for at in places], [flat[at] for at in places])
+    for at, gradient in zip(places, shared, strict=True):
+        gradients[at] = gradient
+    return tf.nest.pack_sequence_as(found, gradients)
 
 
 def _update_metric(stock: Stock, metric: Any, *args: Any, **kwargs: Any) -> Any:

@@ -41,6 +41,10 @@ class Step:
         """The statistics of a `BatchNormalization`."""
         return stock()
 
+    def gradients(self, gradients: list[Any], variables: Sequence[Any]) -> list[Any]:
+        """What a tape is to give for these variables."""
+        return gradients
+
     def apply(self, stock: Callable[[list[Any]], Any], gradients: list[Any], variables: Sequence[Any]) -> Any:
         return stock(gradients)
 

@@ -7,7 +7,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tfos_feed._worker.keras import replica
+from tfos_feed._worker.keras import internals, replica
 from tfos_feed._worker.keras.exchange import Exchange
 
 
@@ -20,20 +20,28 @@ class Pending:
     finish: Callable[[list[Any], list[Any]], object]
 
     def of_no_rows(self) -> "Pending":
-        return replace(self, sums=list(map(_nothing, self.sums)), means=list(map(_nothing, self.means)))
+        return replace(
+            self, sums=list(map(nothing_like, self.sums)), means=list(map(nothing_like, self.means))
+        )
 
 
-def _nothing(like: Any) -> Any:
+def nothing_like(like: Any) -> Any:
     if isinstance(like, tf.IndexedSlices):
         rows = tf.zeros([0, *like.values.shape[1:]], like.dtype)
-        return tf.IndexedSlices(rows, tf.zeros([0], tf.int64))
+        return tf.IndexedSlices(
+            rows, tf.zeros([0], tf.int64), tf.constant(tf.get_static_value(like.dense_shape))
+        )
     return tf.zeros(like.shape, like.dtype)
 
 
-def send(exchange: Exchange, pending: Sequence[Pending], weight: Any) -> tuple[list[Any], list[Any]]:
-    """The first of the sums is that of the weights."""
+def send(
+    exchange: Exchange, pending: Sequence[Pending], weight: Any, has_a_batch: bool = True
+) -> tuple[list[Any], list[Any]]:
+    """The first of the sums is the number of replicas that have a batch, be it empty."""
     sums = [value for each in pending for value in each.sums]
-    return exchange.sum([weight, *sums], [value for each in pending for value in each.means], weight)
+    return exchange.sum(
+        [tf.constant(float(has_a_batch)), *sums], [value for each in pending for value in each.means], weight
+    )
 
 
 def finish(pending: Sequence[Pending], sums: Sequence[Any], means: Sequence[Any]) -> None:
@@ -59,13 +67,13 @@ def update(stock: Callable[[list[Any]], Any], gradients: list[Any], variables: S
     given = [at for at, gradient in enumerate(gradients) if gradient is not None]
 
     def apply(_: list[Any], means: list[Any]) -> None:
-        found = {at: _shaped(mean, variables[at]) for at, mean in zip(given, means, strict=True)}
+        found = {at: shaped(mean, variables[at]) for at, mean in zip(given, means, strict=True)}
         stock([found.get(at) for at in range(len(variables))])
 
-    return Pending([], [_shaped(gradients[at], variables[at]) for at in given], apply)
+    return Pending([], [shaped(gradients[at], variables[at]) for at in given], apply)
 
 
-def _shaped(gradient: Any, variable: Any) -> Any:
+def shaped(gradient: Any, variable: Any) -> Any:
     if not isinstance(gradient, tf.IndexedSlices):
         return tf.ensure_shape(gradient, variable.shape)
     rows = tf.ensure_shape(gradient.values, [None, *variable.shape[1:]])
@@ -87,7 +95,7 @@ class SharedStep(replica.Step):
 
     def __init__(self, model: keras.Model, exchange: Exchange, weight: tf.Tensor) -> None:
         self._exchange, self._weight = exchange, weight
-        self._state = {id(variable) for variable in model.weights}
+        self._state = {id(variable) for variable in internals.shared_weights(model)}
         self._assigned: dict[int, keras.Variable] = {}
         self._pending: list[Pending] = []
         self._results: list[Any] = []  # Metrics' results, which are the same on all replicas already.

@@ -10,40 +10,25 @@
 import copy
 import itertools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import keras
 import tensorflow as tf
 
+from tfos_feed._core.splitting import LARGE_ROW, Plan
 from tfos_feed._worker.keras import batch_norm, gathering, internals, known, replica, sharing
 from tfos_feed._worker.keras.exchange import Exchange
 from tfos_feed._worker.keras.replica import Arguments, Moments
 from tfos_feed._worker.keras.sharing import Pending
 
-LARGE_ROW = 1 << 14  # From this many values in a row, gathering costs more than most models' last layer.
 
-
-@dataclass(frozen=True)
-class Plan:
-    """What a trial has found."""
-
-    summed_terms: frozenset[int] = (
-        frozenset()
-    )  # Those given to `add_loss`, by number, that are sums over rows.
-    by_row: frozenset[int] = (
-        frozenset()
-    )  # The ids of losses and metrics on large outputs that need no gather.
-    whole_because: str | None = None  # Why every replica has to compute all rows.
+def is_unreduced(loss: keras.Loss) -> bool:
+    return getattr(loss, "reduction", "") in (None, "none")
 
 
 def may_be_large(arguments: Arguments) -> bool:
     sizes = (each.shape[1:].num_elements() for each in tf.nest.flatten(arguments) if gathering.has_rows(each))
     return any(size is None or size >= LARGE_ROW for size in sizes)
-
-
-def is_metric_by_row(metric: keras.Metric, arguments: Arguments) -> bool:
-    return known.is_metric_by_row(metric, next(iter(arguments.values()), None), arguments.get("y_pred"))
 
 
 def single_values(arguments: Arguments) -> tuple[Arguments, tf.Tensor | None]:
@@ -70,7 +55,8 @@ class SplitStep(sharing.SharedStep):
         self._rows, self._plan, self._is_stock, self._local_norm = rows, plan, is_stock, local_norm
         self._gatherer = gathering.Gatherer(exchange, rows)
         self._graph = tf.compat.v1.get_default_graph()
-        self._terms = itertools.count()
+        self._model, self._terms = model, itertools.count()
+        self._of_all_rows: set[Any] = set()  # The ops that give gradients which have been averaged.
         self.wants_a_trial = False
         self.whole_because: str | None = None
 
@@ -78,22 +64,25 @@ class SplitStep(sharing.SharedStep):
         self.whole_because = self.whole_because or because
 
     def loss(self, stock: Callable[..., Any], loss: keras.Loss, arguments: Arguments) -> Any:
-        if loss.reduction in (None, "none"):
+        if is_unreduced(loss):
             self.wants_a_trial = True  # What becomes of the rows' losses is the caller's business.
             return stock(**arguments)
         if not self._can_share("a loss", arguments):
             return stock(**arguments)
-        is_known = known.is_loss_by_row(loss, arguments["y_pred"])
+        is_known = known.is_loss_by_row(loss, arguments.get("y_pred"))
         if not is_known and id(loss) not in self._plan.by_row:
             gathered = self._gather(arguments)
             with replica.on_all_rows():
-                return stock(**gathered)
+                value = stock(**gathered)
+            if gathering.has_rows(value):
+                self.needs_all_rows(f"the loss {loss.name!r} gives more than one value")
+            return value
         with replica.on_all_rows():
             value = stock(**arguments)
             if loss.reduction == "sum" and is_known:
                 return self._combined(value, None)
             count = _divisor(loss, arguments) if is_known else None
-        if count is None and self._is_stock:
+        if count is None and self._is_stock and internals.is_compiled(loss, self._model):
             return value  # Keras's own step only adds it up, so the second rule does the rest.
         return self._combined(value, self._rows if count is None else count)
 
@@ -104,7 +93,7 @@ class SplitStep(sharing.SharedStep):
                 return stock(**arguments)
         if not any(map(gathering.has_rows, tf.nest.flatten(arguments))):
             return self._pending.append(self._update_with_means(stock, arguments))
-        if is_metric_by_row(metric, arguments) or id(metric) in self._plan.by_row:
+        if known.is_metric_by_row(metric, arguments) or id(metric) in self._plan.by_row:
             return self._pending.append(_update_with_sums(stock, metric, arguments))
         gathered = self._gather(arguments)
         return self._pending.append(Pending([], [], lambda *_: stock(**gathered)))
@@ -137,10 +126,56 @@ class SplitStep(sharing.SharedStep):
     ) -> None:
         if any(getattr(variable, "overwrite_with_gradient", False) for variable in variables):
             self.needs_all_rows("it has variables that are overwritten with their gradient, as float8 does")
-        if self._can_share("an optimizer"):
-            self._pending.append(sharing.update(stock, gradients, variables))
-            if not self._is_stock:  # It may go on to use the new weights.
-                self._flush()
+        if not self._can_share("an optimizer"):
+            return
+        if not self._is_stock and not self._depend_on_own_rows(gradients):
+            with replica.on_all_rows():
+                stock(gradients)
+            return
+        self._pending.append(sharing.update(stock, gradients, variables))
+        if not self._is_stock:  # It may go on to use the new weights.
+            self._flush()
+
+    def gradients(self, gradients: list[Any], variables: Sequence[Any]) -> list[Any]:
+        """A step of the user's own may clip or combine them, so it gets those of all rows."""
+        if (
+            self._is_stock
+            or not self._can_share("a gradient tape")
+            or not self._depend_on_own_rows(gradients)
+        ):
+            return gradients
+        averaged: list[Any] = []
+        self._pending.append(sharing.update(averaged.extend, gradients, variables))
+        self._flush()
+
+        def twice(gradient: tf.Tensor) -> None:
+            self.needs_all_rows("it takes the gradient of a variable's gradient")
+
+        def marked(own: Any, of_all: Any) -> Any:
+            if isinstance(own, tf.IndexedSlices):
+                self._of_all_rows.add(of_all.indices.op)
+                return tf.IndexedSlices(marked(own.values, of_all.values), of_all.indices, of_all.dense_shape)
+            mean = tf.custom_gradient(lambda _: (tf.identity(tf.stop_gradient(of_all)), twice))(own)
+            self._of_all_rows.add(mean.op)
+            return mean
+
+        return [
+            None if own is None else marked(own, of_all)
+            for own, of_all in zip(gradients, averaged, strict=True)
+        ]
+
+    def _depend_on_own_rows(self, gradients: list[Any]) -> bool:
+        """False if they follow from averaged gradients, variables and constants alone."""
+        tensors = tf.nest.flatten([each for each in gradients if each is not None], expand_composites=True)
+        ahead, seen = [tensor.op for tensor in tensors if tensor is not None], set(self._of_all_rows)
+        while ahead:
+            if (op := ahead.pop()) in seen or op.type == "ReadVariableOp":
+                continue
+            if op.type == "Placeholder" or op.op_def.is_stateful:
+                return True
+            seen.add(op)
+            ahead += [tensor.op for tensor in op.inputs]
+        return False
 
     def _can_share(self, what: str, arguments: Arguments | None = None) -> bool:
         if tf.compat.v1.get_default_graph() is not self._graph:

@@ -42,8 +42,9 @@ def take_weights(model: keras.Model, team: Team, source: int = 0) -> None:
     """Gives every worker the weights and the optimizers' state of the rank `source`. Only what differs is sent."""
     if team.workers == 1:
         return
-    owners = model, *internals.optimizers_of(model)
-    variables = list({id(variable): variable for owner in owners for variable in owner.variables}.values())
+    per_row = set(map(id, model.weights)) - set(map(id, internals.shared_weights(model)))
+    held = (variable for owner in (model, *internals.optimizers_of(model)) for variable in owner.variables)
+    variables = list({id(variable): variable for variable in held if id(variable) not in per_row}.values())
     own = [(tuple(variable.shape), _checksum(variable.numpy())) for variable in variables]
     everyones = team.gather("weights", own)
     if any([shape for shape, _ in theirs] != [shape for shape, _ in own] for theirs in everyones):

@@ -1,7 +1,7 @@
 """A model's `train_function` and `test_function`: they take the batches, and know when all workers are out of rows.
 
 Where a step has just one collective, workers do not ask one another whether batches are left. One that has none joins
-that collective with zeros: a sum of no rows ends the epoch, and otherwise it takes the others' update. Any other step
+that collective with zeros: if all do, the epoch ends, and otherwise it takes the others' update. Any other step
 is preceded by the question, and a worker without rows takes it on an empty batch.
 """
 
@@ -15,8 +15,9 @@ import numpy as np
 import tensorflow as tf
 
 from tfos_feed._worker.keras import internals, replica, starting
-from tfos_feed._worker.keras.program import Batches, Kind, Program
+from tfos_feed._worker.keras.program import Program
 from tfos_feed._worker.keras.team import Team
+from tfos_feed._worker.keras.tracing import Batches, Kind
 from tfos_feed._worker.tf_data import slicing
 from tfos_feed._worker.tf_data.dataset import FeedDataset, lineage_of
 
@@ -33,8 +34,8 @@ class OwnBatches:
 
 class _OwnIterator:
     def __init__(self, dataset: FeedDataset) -> None:
-        self._dataset, self.specs = dataset, specs_of(OwnBatches(dataset))
-        self.pads_to_longest = lineage_of(dataset).pads_to_longest and bool(slicing.open_axes(self.specs))
+        self._dataset, self.element_spec = dataset, dataset.element_spec
+        self.open_axes = slicing.open_axes(self.element_spec) if lineage_of(dataset).pads_to_longest else []
         self.program: Program | None = None
 
     @functools.cached_property
@@ -43,11 +44,6 @@ class _OwnIterator:
 
     def __next__(self) -> Any:
         return next(self._batches)
-
-
-def specs_of(dataset: Any) -> Batches:
-    """For batches of any size. `dataset` is distributed, or an iterator of such."""
-    return tuple(map(slicing.for_any_rows, internals.specs_by_replica(dataset.element_spec)))
 
 
 class Steps:
@@ -59,6 +55,7 @@ class Steps:
         self._known_metrics: set[int] = (
             set()
         )  # Of programs, by id, whose metrics `WholeMetrics` has been told of.
+        self._given_spec: list[Any] = []  # Of the last batch that came without a dataset, if there was one.
         self._has_started = False
 
     @property
@@ -79,7 +76,7 @@ class Steps:
                 self._team.link.stepping = None
         return taken[0]
 
-    def program(self, specs: Batches) -> Program:
+    def _program(self, specs: Batches) -> Program:
         if not any(specs == known for known, _ in self._programs):
             self._programs.append((specs, Program(self._model, self._team, self._kind, specs)))
         return next(program for known, program in self._programs if specs == known)
@@ -100,13 +97,34 @@ class Steps:
             optional = iterator.get_next_as_optional()
             if not optional.has_value():
                 raise StopIteration
-            batches = self._team.strategy.experimental_local_results(optional.get_value())
-            return self._run(self.program(specs_of(iterator)), slicing.without_optionals(batches))
-        batch = slicing.as_tensors(next(iterator))
-        return self._run(self.program((slicing.for_any_rows(slicing.spec_of(batch)),)), (batch,))
+            batches = slicing.without_optionals(
+                self._team.strategy.experimental_local_results(optional.get_value())
+            )
+            if self._team.replicas == 1:  # As in Keras, the batch's size is known until it changes.
+                return self._take_given_step(batches[0])
+            return self._run(self.program_for(iterator), batches)
+        return self._take_given_step(slicing.as_tensors(next(iterator)))
+
+    def _take_given_step(self, batch: Any) -> Any:
+        """For `train_on_batch`. All workers go by one spec, which is widened to fit each batch of any of them."""
+        seen = self._team.gather("shapes", slicing.spec_of(batch))
+        spec = slicing.common_spec([*self._given_spec, *seen]) or slicing.common_spec(seen)
+        if spec is None:
+            raise ValueError(f"The workers' batches differ in their structure or their types: {seen}.")
+        self._given_spec = [spec]
+        return self._run(self._program(self._for_replicas((spec,))), (batch,))
+
+    def _for_replicas(self, specs: Batches) -> Batches:
+        """Several replicas take batches of any size. One keeps a size that the program may count on."""
+        return specs if self._team.replicas == 1 else tuple(map(slicing.for_any_rows, specs))
+
+    def program_for(self, dataset: Any) -> Program:
+        """`dataset` is distributed, or an iterator of such."""
+        specs = internals.specs_by_replica(dataset.element_spec)
+        return self._program(self._for_replicas(tuple(map(slicing.without_optionals, specs))))
 
     def _take_own_step(self, iterator: _OwnIterator) -> Any:
-        program = iterator.program = iterator.program or self.program(iterator.specs)
+        program = iterator.program = iterator.program or self.program_for(iterator)
         self._team.link.stepping, label = (
             None,
             self._team.link.stepping,
@@ -116,22 +134,20 @@ class Steps:
         if self._team.workers == 1:
             if batch is None:
                 raise StopIteration
-        elif iterator.pads_to_longest or not program.can_be_joined:
-            batch = self._agree_on_a_step(
-                iterator, slicing.empty(iterator.specs[0]) if batch is None else batch
-            )
+        elif iterator.open_axes or not program.can_be_joined:
+            batch = self._agree_on_a_step(iterator, batch)
         elif batch is None:
             return program.join()
         return self._run(program, (batch,))
 
     def _agree_on_a_step(self, iterator: _OwnIterator, batch: Any) -> Any:
-        """Raises StopIteration if no worker has rows. With `pad=True`, rows are padded to the step's longest."""
-        team, leaves = self._team, tf.nest.flatten(batch)
-        axes = slicing.open_axes(iterator.specs) if iterator.pads_to_longest else []
-        told = np.zeros((team.workers, 1 + len(axes)), np.float32)
-        told[team.rank] = int(slicing.rows(batch)), *(leaves[leaf].shape[axis] for leaf, axis in axes)
-        rows, *longest = self._add_up(told.shape)(tf.constant(told)).numpy().max(0).astype(int)
-        if not rows:
+        """Raises StopIteration if no worker has a batch. With `pad=True`, rows are padded to the step's longest."""
+        team, axes, has_a_batch = self._team, iterator.open_axes, batch is not None
+        batch = batch if has_a_batch else slicing.empty(iterator.element_spec)
+        leaves, told = tf.nest.flatten(batch), np.zeros((team.workers, 1 + len(axes)), np.float32)
+        told[team.rank] = has_a_batch, *(leaves[leaf].shape[axis] for leaf, axis in axes)
+        anyone_has, *longest = self._add_up(told.shape)(tf.constant(told)).numpy().max(0).astype(int)
+        if not anyone_has:
             raise StopIteration
         for (leaf, axis), length in zip(axes, longest, strict=True):
             shape = [length if at == axis else size for at, size in enumerate(leaves[leaf].shape)]

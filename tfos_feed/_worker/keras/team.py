@@ -1,5 +1,6 @@
 """The replicas of `ctx.strategy()`, as the rest of this folder sees them."""
 
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -20,6 +21,7 @@ class Team:
         self.rank = (link.rank or 0) if self.workers > 1 else 0
         self.exchange = Exchange(strategy, options)
         self.whole_metrics = WholeMetrics(strategy)
+        self._seeds = itertools.count()
         self.local_norm = False  # batch_norm="local"
         self.with_own_statistics: dict[
             int, Any
@@ -28,6 +30,10 @@ class Team:
     def gather(self, topic: str, value: Any) -> list[Any]:
         """Every worker's value, in rank order."""
         return self.link.gather(topic, value) if self.workers > 1 else [value]
+
+    def next_common_seed(self) -> int:
+        """The same on all workers, and another for each call."""
+        return (self.link.briefing.entropy + next(self._seeds)) % 2**30
 
     def notify(self, text: str) -> None:
         """All workers run the same model, so one says it."""

@@ -6,50 +6,42 @@ random numbers by a constant, so that only the rest is on trial. Each tensor tha
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 import keras
-import numpy as np
 import tensorflow as tf
 
-from tfos_feed._core import splitting
-from tfos_feed._core.splitting import Rule
+from tfos_feed._core.splitting import Claim, Rule
 from tfos_feed._worker.keras import gathering, internals, known, replica, sharing, split
 from tfos_feed._worker.keras.replica import Arguments, Moments
-from tfos_feed._worker.tf_data import slicing
-
-_MOST_GATHERED_BYTES = 1 << 30
-_GRADIENT_NOISE = (
-    1e-2  # A gradient that should be 0 is rounding of the others, at most this share of their tolerance.
-)
-
-
-@dataclass(frozen=True)
-class Claim:
-    rule: Rule
-    about: str  # For the user.
-    # A split step rests on the first two. The others only choose how it is done.
-    kind: Literal["needed", "gradient", "term", "size", "by row"] = "needed"
-    owner: int = 0  # A term's number, or the id of a loss or a metric.
 
 
 class TrialStep(replica.Step):
-    def __init__(self, model: keras.Model, rows: tf.Tensor) -> None:
+    def __init__(self, model: keras.Model, rows: tf.Tensor, summed_terms: frozenset[int] | None) -> None:
+        """`summed_terms` is None until a first trial has shown which terms of `add_loss` are sums."""
+        self._summed_terms = summed_terms
         self._rows, self._graph = rows, tf.compat.v1.get_default_graph()
-        self._state = {id(variable) for variable in model.weights}
+        self._state = {id(variable) for variable in internals.shared_weights(model)}
         self._assigned: dict[int, keras.Variable] = {}
         self._results: list[Any] = []
         self._terms = 0
         self._tensors: list[tf.Tensor] = []
         self.claims: list[Claim] = []
-        self.metrics: list[keras.Metric] = []
+        self._metrics: list[keras.Metric] = []
+
+    @property
+    def state(self) -> list[keras.Variable]:
+        """The variables that a split step would keep equal on all replicas."""
+        return [
+            *self._assigned.values(),
+            *(variable for metric in self._metrics for variable in metric.variables),
+        ]
 
     def loss(self, stock: Callable[..., Any], loss: keras.Loss, arguments: Arguments) -> Any:
-        if loss.reduction in (None, "none"):
+        if split.is_unreduced(loss):
             return stock(**arguments)
         about = f"the loss {loss.name!r}"
-        is_known = known.is_loss_by_row(loss, arguments["y_pred"])
+        is_known = known.is_loss_by_row(loss, arguments.get("y_pred"))
         self._claim_rows(Rule.ANY_ORDER if is_known else Rule.ROWS, about, arguments)
         with replica.on_all_rows():
             value = stock(**arguments)
@@ -61,7 +53,7 @@ class TrialStep(replica.Step):
         return tf.cast(1 + (total - tf.stop_gradient(total)), value.dtype)
 
     def update_metric(self, stock: Callable[..., Any], metric: keras.Metric, arguments: Arguments) -> None:
-        self.metrics.append(metric)
+        self._metrics.append(metric)
         about = f"the metric {metric.name!r}"
         with replica.on_all_rows():
             stock(**arguments)  # It may build the metric.
@@ -74,7 +66,7 @@ class TrialStep(replica.Step):
                 )
             if weight is not None:
                 self._claim(Claim(Rule.SUM, f"the weight that {about} is given"), weight)
-        elif split.is_metric_by_row(metric, arguments):
+        elif known.is_metric_by_row(metric, arguments):
             self._claim_rows(Rule.ANY_ORDER, about, arguments)
         else:
             self._claim_rows(Rule.ROWS, about, arguments)
@@ -93,8 +85,10 @@ class TrialStep(replica.Step):
         for rule in Rule.MEAN, Rule.SUM:
             claim = Claim(rule, "a term of add_loss", "term", self._terms)
             self._claim(claim, tf.reduce_sum(tf.cast(term, tf.float64)))
-        self._terms += 1
-        return term * tf.zeros_like(term)
+        number, self._terms = self._terms, self._terms + 1
+        if self._summed_terms is None:
+            return term * tf.zeros_like(term)
+        return tf.cast(term, tf.float32) / self._rows if number in self._summed_terms else term
 
     def moments(self, stock: Callable[[], Moments], layer: Any, inputs: tf.Tensor, mask: Any) -> Moments:
         self._claim_rows(Rule.ANY_ORDER, f"the layer {layer.name!r}", inputs)
@@ -103,13 +97,14 @@ class TrialStep(replica.Step):
     def apply(
         self, stock: Callable[[list[Any]], Any], gradients: list[Any], variables: Sequence[Any]
     ) -> None:
-        for gradient, variable in zip(gradients, variables, strict=True):
-            if isinstance(gradient, tf.IndexedSlices):  # A table may be too large to fill in.
-                marks = tf.sin(1 + tf.cast(gradient.indices, tf.float64))
-                gradient = tf.tensordot(marks, tf.cast(gradient.values, tf.float64), [[0], [0]])
-            if gradient is not None:
-                name = getattr(variable, "path", variable.name)
-                self._claim(Claim(Rule.MEAN, f"the gradient of {name!r}", "gradient"), gradient)
+        self._claim_gradients(gradients, variables)
+
+    def gradients(self, gradients: list[Any], variables: Sequence[Any]) -> list[Any]:
+        self._claim_gradients(gradients, variables)
+        return [
+            None if each is None else sharing.nothing_like(sharing.shaped(each, variable))
+            for each, variable in zip(gradients, variables, strict=True)
+        ]
 
     def assigned(self, variable: keras.Variable) -> None:
         if id(variable) in self._state:
@@ -133,6 +128,15 @@ class TrialStep(replica.Step):
             tensor = sharing.as_float(tensor)
             self.claims.append(claim)
             self._tensors.append(tf.cast(tensor, tf.float32) if tensor.dtype.size < 4 else tensor)
+
+    def _claim_gradients(self, gradients: list[Any], variables: Sequence[Any]) -> None:
+        for gradient, variable in zip(gradients, variables, strict=True):
+            if isinstance(gradient, tf.IndexedSlices):  # A table may be too large to fill in.
+                marks = tf.sin(1 + tf.cast(gradient.indices, tf.float64))
+                gradient = tf.tensordot(marks, tf.cast(gradient.values, tf.float64), [[0], [0]])
+            if gradient is not None:
+                name = getattr(variable, "path", variable.name)
+                self._claim(Claim(Rule.MEAN, f"the gradient of {name!r}", "gradient"), gradient)
 
     def _claim_rows(self, rule: Rule, about: str, nest: Any) -> None:
         for tensor in _numbers(nest):
@@ -166,110 +170,3 @@ def without_noise() -> contextlib.AbstractContextManager[None]:
         return None
 
     return internals.replacing_ops(constant)
-
-
-def run(
-    strategy: Any, step: Callable[[Any], list[tf.Tensor]], variables: Sequence[Any], batches: Sequence[Any]
-) -> list[list[np.ndarray]]:
-    """The claims' values for each batch. `variables` are left as they were.
-
-    One that is still 0 is given a value meanwhile, since a new model's zeros would hide the terms that they multiply.
-    """
-    copies = {
-        id(own): own for each in variables for own in strategy.experimental_local_results(each)
-    }.values()
-    before = [(variable, variable.read_value()) for variable in copies]
-    try:
-        outcomes = []
-        for batch in batches:
-            for variable, value in before:
-                variable.assign(_not_zero(value))
-            outcomes.append([tensor.numpy() for tensor in step(batch)])
-        return outcomes
-    finally:
-        for variable, value in before:
-            variable.assign(value)
-
-
-def _not_zero(value: tf.Tensor) -> tf.Tensor:
-    is_a_counter = value.dtype.is_integer and value.shape.rank == 0
-    if not (value.dtype.is_floating or is_a_counter) or np.any(value.numpy()):
-        return value
-    if is_a_counter:
-        return tf.ones_like(value)
-    return tf.cast(np.random.default_rng(0).uniform(0.05, 0.1, value.shape), value.dtype)
-
-
-def batches_for(batch: Any) -> list[Any]:
-    """The whole, and then its parts. The shortest rows come first, so that the parts differ as much as they can."""
-    rows = min(int(slicing.rows(batch)), splitting.TRIAL_ROWS)
-    batch = slicing.cut(batch, 0, rows)
-    columns = list(filter(gathering.has_rows, tf.nest.flatten(batch)))
-    if columns and not any(isinstance(column, tf.SparseTensor) for column in columns):
-        order = tf.argsort(sum(map(_lengths, columns)), stable=True)
-        batch = tf.nest.map_structure(
-            lambda each: tf.gather(each, order) if gathering.has_rows(each) else each, batch
-        )
-    return [slicing.cut(batch, part.start, part.stop) for part in (slice(0, rows), *splitting.parts(rows))]
-
-
-def _lengths(column: Any) -> tf.Tensor:
-    """Each row's words, or its values that are not 0."""
-    if column.dtype == tf.string:
-        column = tf.strings.length(tf.strings.split(column))
-    return tf.reduce_sum(
-        tf.cast(column != tf.zeros([], column.dtype), tf.int32), list(range(1, column.shape.rank))
-    )
-
-
-def verdicts(
-    model: keras.Model, claims: Sequence[Claim], outcomes: list[list[np.ndarray]], rows: Sequence[int]
-) -> list[bool]:
-    """Whether each claim holds. `outcomes` and `rows` are those of `batches_for`."""
-    whole, *parts = outcomes
-    is_half = any("16" in str(layer.compute_dtype) for layer in internals.layers_of(model))
-    # A GPU multiplies with 10 bits, and picks its kernel by the batch's size.
-    tolerance = 3e-2 if is_half else 3e-3 if tf.config.get_visible_devices("GPU") else 2e-4
-    gradients = [value for claim, value in zip(claims, whole, strict=True) if claim.kind == "gradient"]
-    noise = _GRADIENT_NOISE * tolerance * max(map(splitting.magnitude, gradients), default=0)
-
-    def holds(claim: Claim, of_whole: np.ndarray, *of_parts: np.ndarray) -> bool:
-        if claim.kind == "size":
-            return bool(of_whole / rows[0] >= split.LARGE_ROW)
-        floor = noise if claim.kind == "gradient" else 0
-        return splitting.holds(
-            claim.rule, np.asarray(of_whole), list(map(np.asarray, of_parts)), rows[1:], tolerance, floor
-        )
-
-    return list(map(holds, claims, whole, *parts))
-
-
-def plan(claims: Sequence[Claim], holding: Sequence[bool]) -> split.Plan:
-    found = list(zip(claims, holding, strict=True))
-    for claim, holds in found:
-        if claim.kind in ("needed", "gradient") and not holds:
-            is_per_row = claim.rule in (Rule.ROWS, Rule.ANY_ORDER)
-            fault = "depends on the other rows of the batch" if is_per_row else "is no mean over the rows"
-            return split.Plan(whole_because=f"{claim.about} {fault}")
-    terms = {(claim.owner, claim.rule): holds for claim, holds in found if claim.kind == "term"}
-    if any(terms[number, Rule.MEAN] == terms[number, Rule.SUM] for number, _ in terms):
-        return split.Plan(whole_because="a term of add_loss is not plainly a mean or a sum over the rows")
-    summed = {number for (number, rule), holds in terms.items() if holds and rule is Rule.SUM}
-    tried = {claim.owner for claim in claims if claim.kind == "by row"}
-    failed = {claim.owner for claim, holds in found if claim.kind in ("size", "by row") and not holds}
-    return split.Plan(frozenset(summed), frozenset(tried - failed))
-
-
-def refuse_large_gathers(
-    claims: Sequence[Claim], values: Sequence[Any], scale: float, found: split.Plan
-) -> None:
-    """`values` are the claims' in the trial, and a step has `scale` times its rows."""
-    for claim, value in zip(claims, values, strict=True):
-        nbytes = 4 * float(value) * scale if claim.kind == "size" else 0
-        if nbytes > _MOST_GATHERED_BYTES and claim.owner not in found.by_row:
-            raise ValueError(
-                f"For one process's result, {claim.about} has to see all rows of a step together, and those are "
-                f"{nbytes / 2**30:.1f} GiB. The limit is 1 GiB. Use one of Keras's own losses or metrics (with "
-                "sample weights or ignore_class to leave values out), give a value for each row, or use a "
-                "smaller batch."
-            )

@@ -9,6 +9,7 @@ from typing import Any, Protocol
 
 import tensorflow as tf
 from tensorflow.python.data.ops.iterator_ops import OwnedIterator
+from tensorflow.python.data.ops.zip_op import _ZipDataset
 from tensorflow.python.eager import context
 
 from tfos_feed._core import nest
@@ -23,6 +24,7 @@ _REGROUP = (
     "ignore_errors", "interleave", "padded_batch", "ragged_batch", "rebatch", "rejection_resample", "scan", "skip",
     "sparse_batch", "take_while", "unbatch", "unique", "window",
 )  # fmt: skip
+_GO_BY_ORDER = ("scan", "skip", "take_while", "window", "zip")
 
 
 @dataclass(frozen=True)
@@ -38,7 +40,6 @@ class Source(Protocol):
     """Where a feed's rows enter tf.data."""
 
     link: Link
-    is_training: bool
     has_own_order: bool  # It was given a shuffle, or told to have none.
 
     def read_as(self, reading: Reading) -> contextlib.AbstractContextManager[None]:
@@ -255,9 +256,13 @@ def for_steps(dataset: Any) -> FeedDataset:
     return FeedDataset(dataset, _of_feeds(dataset)[0]._link, lineage, direct=direct)
 
 
-def skips_batches_of(data: Any, sources: Sequence[Source]) -> bool:
-    skipping = (each for each in _of_feeds(data) if each._lineage.method == "skip")
-    return any(source in sources for each in skipping for source in sources_of(each))
+def method_that_goes_by_order(data: Any, sources: Sequence[Source]) -> str | None:
+    """The name of one that the rows of those sources pass through."""
+    for each in upstream(data) if isinstance(data, tf.data.Dataset) else ():
+        method = "zip" if isinstance(each, _ZipDataset) else lineage_of(each).method
+        if method in _GO_BY_ORDER and any(source in sources for source in sources_of(each)):
+            return f".{method}()"
+    return None
 
 
 def may_vary_in_steps(data: Any) -> bool:

@@ -5,6 +5,7 @@ All replicas hold the same seeds and the same random state, so one checkpoint se
 """
 
 import contextlib
+import itertools
 import threading
 from collections.abc import Iterator
 
@@ -26,6 +27,16 @@ def stream(number: int) -> Iterator[None]:
         _thread.mask = before
 
 
+@contextlib.contextmanager
+def seeding(seed: int | None) -> Iterator[None]:
+    """With a `seed`, TensorFlow's random ops that have none get it, so that all replicas draw alike."""
+    _thread.seeds = None if seed is None else zip(itertools.repeat(seed), itertools.count(1))
+    try:
+        yield
+    finally:
+        _thread.seeds = None
+
+
 def keras_seed(seed: tf.Tensor) -> tf.Tensor:
     """What a `SeedGenerator` has given, in this thread's stream."""
     return tf.bitwise.bitwise_xor(seed, tf.constant([_mask(), 0], seed.dtype)) if _mask() else seed
@@ -34,7 +45,9 @@ def keras_seed(seed: tf.Tensor) -> tf.Tensor:
 def op_seeds(seeds: tuple[int | None, int | None]) -> tuple[int | None, int | None]:
     """The same for one of TensorFlow's random ops. Without a seed, it has numbers of its own already."""
     first, second = seeds
-    return (first ^ _mask() if first is not None and _mask() else first), second
+    if first is None:
+        return next(_thread.seeds) if getattr(_thread, "seeds", None) else seeds
+    return first ^ _mask(), second
 
 
 def _mask() -> int:

@@ -1,5 +1,6 @@
 """The rows of a batch of tensors, be they dense, ragged or sparse."""
 
+import contextlib
 from typing import Any
 
 import numpy as np
@@ -72,8 +73,6 @@ def open_axes(specs: Any) -> list[tuple[int, int]]:
 
 
 def for_any_rows(specs: Any) -> Any:
-    """Keras carries a missing input through `tf.data` as an empty Optional, and that becomes None."""
-
     def relaxed(spec: Any) -> Any:
         if not hasattr(spec, "shape"):
             return None
@@ -87,10 +86,24 @@ def for_any_rows(specs: Any) -> Any:
     return tf.nest.map_structure(relaxed, specs)
 
 
-def without_optionals(batch: Any) -> Any:
-    return tf.nest.map_structure(
-        lambda each: None if isinstance(each, tf.experimental.Optional) else each, batch
-    )
+def without_optionals(nest: Any) -> Any:
+    """Of a batch or its specs. A missing input travels through `tf.data` as an empty Optional, and becomes None."""
+    return tf.nest.map_structure(lambda each: each if hasattr(each, "shape") else None, nest)
+
+
+def common_spec(specs: list[Any]) -> Any:
+    """The narrowest that fits them all, or None."""
+
+    def common(first: Any, *others: Any) -> Any:
+        if any((other is None) != (first is None) for other in others):
+            raise ValueError
+        if first is not None and (first := first.most_specific_common_supertype(others)) is None:
+            raise ValueError
+        return first
+
+    with contextlib.suppress(TypeError, ValueError):
+        return tf.nest.map_structure(common, *specs)
+    return None
 
 
 def as_tensors(batch: Any) -> Any:

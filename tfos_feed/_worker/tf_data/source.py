@@ -39,7 +39,6 @@ _STREAM_BUFFER_BATCHES = 8
 class FedRows:
     """What is known of the rows of `train`, as against those that are scored."""
 
-    is_training: bool  # Not validation rows, or a further input.
     is_stream: Callable[[], bool]
     steps: Callable[[Request], int | None]
     on_training: Callable[[], None]
@@ -68,7 +67,6 @@ class _Readers:
         self, link: Link, request: Request, shaper: Shaper, first: Block, read: Read, rows: FedRows | None
     ) -> None:
         self.link, self._request, self._read, self._rows = link, request, read, rows
-        self.is_training = bool(rows and rows.is_training)
         self.has_own_order = rows is None or request.shuffle is not options.NO_SHUFFLE
         self._reading: Reading | None = None
         self._own_shuffle: Reading | None = None  # That of `.shuffle()`.
