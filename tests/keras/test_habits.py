@@ -155,6 +155,10 @@ def test_one_model_from_the_chiefs_weights_through_fine_tuning_and_separate_ones
         with ctx.strategy().scope():
             on_arrays = linear_model()
         on_arrays.fit(x, y, batch_size=16, verbose=0)
+        with ctx.strategy().scope():
+            predicted = on_arrays.predict_on_batch(x)
+            assert float(keras.losses.MeanSquaredError()(y, y + 2)) == pytest.approx(4)
+        np.testing.assert_allclose(predicted, on_arrays(x))
         outside = linear_model()
         with pytest.raises(ValueError, match=r"ctx\.strategy\(\)\.scope\(\).*ctx\.local_model"):
             outside.fit(feed.dataset(8), verbose=0)

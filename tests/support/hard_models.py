@@ -178,6 +178,48 @@ def unbuilt(k):
     return Unbuilt()
 
 
+def decorated(k, inner):
+    """With a `tf.function` that would keep whatever its first trace has met."""
+
+    class Decorated(k.Model):
+        def __init__(self):
+            super().__init__()
+            self.first, self.inner, self.last = k.layers.Dense(4, "tanh"), inner, k.layers.Dense(1)
+            self.last(self.inner(self.first(k.Input((3,)))))
+
+        @_tf().function
+        def call(self, x, training=False):
+            return self.last(self.inner(self.first(x), training=training))
+
+    return Decorated()
+
+
+def noise_that_averages_out(self, x, training):
+    return x + _tf().round(_tf().reduce_mean(_tf().random.normal([10_000])))
+
+
+def keeping_a_tensor(k):
+    class Positions(k.Layer):
+        def build(self, shape):
+            self.table = k.ops.sin(k.ops.arange(shape[-1], dtype="float32"))
+
+        def call(self, x):
+            return x + self.table
+
+    class Late(k.Model):
+        def __init__(self):
+            super().__init__()
+            self.positions, self.last = Positions(), k.layers.Dense(1)
+
+        def call(self, x):
+            return self.last(x)
+
+        def train_step(self, data):
+            return super().train_step((self.positions(data[0]), data[1]))
+
+    return Late()
+
+
 def in_batch_softmax(tf, k, model, y, y_pred):
     entropy = k.losses.SparseCategoricalCrossentropy(from_logits=True)
     return entropy(tf.range(tf.shape(y)[0]), y_pred @ tf.transpose(y))
@@ -333,6 +375,11 @@ HARD = {
         lambda tf, x: 100 + tf.square(tf.reduce_mean(x)) / 100, whole=True
     ),
     "state in a tf.Variable": Case(with_a_bare_variable, whole=True),
+    "BatchNormalization in a tf.function": Case(
+        lambda k: decorated(k, k.layers.BatchNormalization(momentum=0.5)), whole=True
+    ),
+    "random numbers in a tf.function": Case(lambda k: decorated(k, layer(k, noise_that_averages_out))),
+    "a layer that keeps a tensor from its build": Case(keeping_a_tensor, eager_reference=True),
     "a GAN": Case(gan, compile=lambda k: {"loss": None, "metrics": None}),
     "a model that is not built yet": Case(unbuilt),
     "texts that are padded inside the model": Case(words, columns=("text", "y"), whole=True),

@@ -1,16 +1,19 @@
-"""Every change that we make to Keras's classes, and two to TensorFlow's. Each hands a call on, and decides nothing.
+"""Every change that we make to Keras's classes, and three to TensorFlow's. Each hands a call on, and decides nothing.
 
 Apart from `fit` and `evaluate` on a feed's dataset, they do nothing outside `ctx.strategy()`.
 """
 
+import contextlib
 import functools
 import inspect
 import sys
 from collections.abc import Callable, Iterator
+from types import ModuleType
 from typing import Any
 
 import keras
 import tensorflow as tf
+from tensorflow.python.eager.polymorphic_function import function_context
 from tensorflow.python.framework import random_seed
 
 from tfos_feed._worker.keras import (
@@ -25,7 +28,7 @@ from tfos_feed._worker.keras import (
 )
 from tfos_feed._worker.keras.replica import Arguments
 from tfos_feed._worker.keras.team import team_of, team_of_replica
-from tfos_feed._worker.tf_data import noise
+from tfos_feed._worker.tf_data import noise, slicing
 
 Stock = Callable[..., Any]  # Keras's own method, bound to its object.
 
@@ -41,6 +44,8 @@ def install() -> None:
     _patch(keras.Model, "make_train_function", functools.partial(_make_function, "train"))
     _patch(keras.Model, "make_test_function", functools.partial(_make_function, "test"))
     _patch(tf.GradientTape, "gradient", _gradient)
+    _patch(keras.Model, "predict_on_batch", _predict_on_batch)
+    _patch(keras.Layer, "_maybe_build", _build_layer)
     _patch(keras.Layer, "add_loss", _add_loss)
     _patch(keras.Variable, "assign", _assign)
     _patch(keras.layers.BatchNormalization, "_moments", _moments)
@@ -57,9 +62,13 @@ def install() -> None:
         if not internals.only_holds_others(kind):
             _patch(kind, "update_state", _update_metric)
             _patch(kind, "result", _metric_result)
-    if not hasattr(stock := random_seed.get_seed, "is_patched"):
-        random_seed.get_seed = functools.partial(_op_seeds, stock)
-        random_seed.get_seed.is_patched = True
+    _patch_function(random_seed, "get_seed", _op_seeds)
+    _patch_function(function_context, "make_function_context", _key_of_a_trace)
+
+
+def _patch_function(module: ModuleType, name: str, instead: Callable[..., Any]) -> None:
+    if getattr(stock := getattr(module, name), "func", None) is not instead:
+        setattr(module, name, functools.partial(instead, stock))
 
 
 def _patch(kind: type, name: str, instead: Callable[..., Any]) -> None:
@@ -128,9 +137,37 @@ def _make_function(kind: Any, stock: Stock, model: Any, force: bool = False) -> 
     return getattr(model, f"{kind}_function")
 
 
+def _predict_on_batch(stock: Stock, model: Any, x: Any) -> Any:
+    """Keras would run the batch on every replica, and give all their results."""
+    ours = team_of(model.distribute_strategy)
+    if not ours or ours.replicas == 1:
+        return stock(x)
+    results = model.predict_step((slicing.as_tensors(x),))
+    return keras.tree.map_structure(
+        lambda each: each.numpy() if isinstance(each, tf.Tensor) else each, results
+    )
+
+
+def _build_layer(stock: Stock, layer: Any, *args: Any, **kwargs: Any) -> None:
+    """Outside the graph, as a step is traced more than once, and `build` may keep a tensor."""
+    if layer.built or replica.trace() is None:
+        return stock(*args, **kwargs)
+    strategy = replica.context().strategy
+    with tf.init_scope(), mirroring.making_variables(strategy, []), replica.on_all_rows():
+        return stock(*args, **kwargs)
+
+
+def _key_of_a_trace(stock: Stock, *args: Any, **kwargs: Any) -> Any:
+    """What a `tf.function` looks its traces up by, beside its arguments."""
+    key = stock(*args, **kwargs)
+    return key if replica.trace() is None else key._replace(context=(key.context, replica.trace()))
+
+
 def _loss(stock: Stock, loss: Any, *args: Any, **kwargs: Any) -> Any:
     if (step := replica.current()) is None:
-        return stock(*args, **kwargs)
+        # In the scope and outside `strategy.run`, as in a callback, no sum over the replicas follows.
+        with replica.counting_one() if tf.distribute.in_cross_replica_context() else contextlib.nullcontext():
+            return stock(*args, **kwargs)
     stock, arguments = _by_name(stock, args, kwargs)
     return step.loss(stock, loss, arguments)
 

@@ -62,6 +62,8 @@ class Step:
 class _State(threading.local):
     step: Step | None = None
     context: Any = None  # TensorFlow's own for this replica, while an `_Alone` hides it.
+    trace: object = None  # Stands for the step that is being traced.
+    counts_one: bool = False
 
 
 _thread = _State()
@@ -91,6 +93,34 @@ def alone(step: Step, stream: int = 0) -> Iterator[None]:
     """`stream` is that of its random numbers."""
     with _as(step, context()), noise.stream(stream), _Alone():
         yield
+
+
+@contextlib.contextmanager
+def own_traces() -> Iterator[None]:
+    """A `tf.function` that is called inside is traced anew, since what a `Step` does becomes a part of its graph."""
+    _thread.trace = object()
+    try:
+        yield
+    finally:
+        _thread.trace = None
+
+
+def trace() -> object:
+    return _thread.trace
+
+
+def counts_one() -> bool:
+    """Whether `num_replicas_in_sync` is to read 1."""
+    return _thread.step is not None or _thread.counts_one
+
+
+@contextlib.contextmanager
+def counting_one() -> Iterator[None]:
+    before, _thread.counts_one = _thread.counts_one, True
+    try:
+        yield
+    finally:
+        _thread.counts_one = before
 
 
 def on_all_rows() -> contextlib.AbstractContextManager[None]:

@@ -25,7 +25,7 @@ class _ForKeras(tf.distribute.Strategy):
 
     @property
     def num_replicas_in_sync(self) -> int:
-        return 1 if replica.current() else super().num_replicas_in_sync
+        return 1 if replica.counts_one() else super().num_replicas_in_sync
 
     def run(self, fn: Any, args: Any = (), kwargs: Any = None, options: Any = None) -> Any:
         tf.autograph.experimental.do_not_convert(patches.install)()

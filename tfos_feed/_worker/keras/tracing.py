@@ -73,9 +73,7 @@ class Tracer:
                 return step.logs(internals.python_method(model, self._method)(batch))
 
         def while_tracing(*batches: Any) -> Any:
-            # A tf.function that the step calls is traced anew for each device function, and so for this step.
-            same_device = tf.compat.v1.get_default_graph().device(lambda op: op.device)
-            with mirroring.making_variables(team.strategy, self._made), same_device:
+            with mirroring.making_variables(team.strategy, self._made), replica.own_traces():
                 return in_replica(*batches)
 
         if model.run_eagerly:
