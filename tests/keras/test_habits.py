@@ -20,7 +20,12 @@ def noting(seen):
     import keras
     import tensorflow as tf
 
-    class Noting(keras.layers.Identity):
+    class Noting(keras.Layer):
+        supports_masking = True
+
+        def compute_output_shape(self, shape):
+            return shape
+
         def call(self, x, training=False):
             if training:
                 tf.numpy_function(lambda batch: seen.append(batch.copy()), [x], [])

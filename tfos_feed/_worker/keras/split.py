@@ -248,7 +248,8 @@ def added_state(stock: Callable[..., Any], metric: keras.Metric, arguments: Argu
     zeros = [(variable, tf.zeros(variable.shape, variable.dtype)) for variable in metric.variables]
     with replica.on_all_rows(), keras.StatelessScope(zeros) as scope:
         stock(**arguments)
-    return [tf.stop_gradient(scope.get_current_value(variable)) for variable in metric.variables]
+    added = ((scope.get_current_value(variable), variable.shape) for variable in metric.variables)
+    return [tf.ensure_shape(tf.stop_gradient(value), shape) for value, shape in added]
 
 
 def _update_with_sums(stock: Callable[..., Any], metric: keras.Metric, arguments: Arguments) -> Pending:
