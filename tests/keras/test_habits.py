@@ -1,5 +1,6 @@
 """What people write out of habit, from one process or from other tools, on two workers."""
 
+import importlib.metadata
 import os
 import subprocess
 import sys
@@ -13,6 +14,9 @@ from programs import linear_model, regression_rows
 from tfos_feed import StartupError, TFCluster, WorkerError, testing
 
 pytestmark = pytest.mark.slow
+
+# With Keras 3.12, a stateful RNN cannot be traced for a feed's batches, even in one process.
+TAKES_ANY_BATCH_SIZE = not importlib.metadata.version("keras").startswith("3.12.")
 
 
 def noting(seen):
@@ -126,6 +130,7 @@ def test_each_replica_has_random_numbers_of_its_own_which_repeat_with_a_seed(sc)
             kinds[5] = np.sort(kinds[5], None).reshape(4, 64)  # `map=` runs in parallel, so rows take turns.
             return np.array(kinds), model.get_weights()[0]
 
+        keras.random.normal([1])  # An older Keras takes a seed for its global generator only once.
         return draws(), draws()
 
     rows = sc.parallelize([(np.ones(64, "float32"), 0.0)] * 16, 1)
@@ -373,7 +378,8 @@ def test_batches_that_are_given_by_hand_or_empty_and_states_that_belong_to_rows(
         late_rows = feed.dataset(2).enumerate().map(lambda n, xy: (xy[0][:n], xy[1][:n]))
         losses = [linear.evaluate(late_rows, verbose=0)[1] for _ in range(2)]
         ranks = feed.dataset(2).take(1).map(lambda x, y: (0 * x[:, :1, None] + ctx.rank, y))
-        stateful.fit(ranks, shuffle=False, verbose=0)
+        if TAKES_ANY_BATCH_SIZE:
+            stateful.fit(ranks, shuffle=False, verbose=0)
         return [logs, model.get_weights()], losses, recurrent.states[0].numpy().ravel().tolist()
 
     rows = regression_rows(8)
@@ -385,4 +391,4 @@ def test_batches_that_are_given_by_hand_or_empty_and_states_that_belong_to_rows(
     error = linear_model().evaluate(*map(np.stack, zip(*rows[4:6], strict=True)), verbose=0)[1]
     for rank, (by_hand, losses, state) in enumerate(results):
         assert_same([by_hand, losses], [[logs, model.get_weights()], [error] * 2])
-        assert state == [rank] * 2
+        assert state == [rank if TAKES_ANY_BATCH_SIZE else 0] * 2
