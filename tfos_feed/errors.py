@@ -1,5 +1,10 @@
 """The errors that a cluster raises. All of them can be pickled."""
 
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from tfos_feed._core.advice import Caller, Cure
+
 
 class ClusterError(Exception):
     """The base class. `retryable` is the restart policy's verdict: whether another try may pass."""
@@ -34,3 +39,11 @@ class FeedTimeoutError(ClusterError):
 
 class DataError(ClusterError):
     """The rows cannot be fed, or the results do not match them."""
+
+    def __init__(self, problem: str = "", cure: "Cure | None" = None) -> None:
+        super().__init__(f"{problem} {cure.worded('feed')}" if cure else problem)
+        self._problem, self._cure = problem, cure
+
+    def _worded_for(self, caller: "Caller") -> "DataError":
+        """The same, with its cure as that front end's users would write it."""
+        return DataError(f"{self._problem} {self._cure.worded(caller)}") if self._cure else self

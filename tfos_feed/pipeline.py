@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import copy
+import os
 import threading
 import weakref
 from collections.abc import Callable, Iterator
@@ -82,12 +83,21 @@ class TFParams(Stage):
     args: Any = None
 
     def merge_args_params(self) -> Any:
-        """A copy of `args` with every param on top, also those that are at their defaults."""
+        """A copy of `args` with every param: one that was set comes first, then `args`, and then a default."""
         merged = copy.copy(self.args)
-        vars(merged).update(
-            {param.name: self.getOrDefault(param) for param in self.params if self.isDefined(param)}
-        )
+        for param in filter(self.isDefined, self.params):
+            if self.isSet(param) or param.name not in vars(merged):
+                setattr(merged, param.name, self.getOrDefault(param))
         return merged
+
+    def _settings(self) -> dict[str, Any]:
+        """Each param's value as the stage itself uses it. A None in `args`, as argparse leaves it, is no value."""
+        merged = vars(self.merge_args_params())
+        settings = {param.name: merged.get(param.name) for param in self.params}
+        for param in self.params:
+            if settings[param.name] is None and self.isDefined(param):
+                settings[param.name] = self.getOrDefault(param)
+        return settings
 
 
 class TFEstimator(
@@ -151,38 +161,37 @@ class TFEstimator(
         )
 
     def _fit(self, dataset: Any) -> "TFModel":
-        session, args = dataset.sparkSession, self.merge_args_params()
+        session, args, given = _context.session_of_frame(dataset), self.merge_args_params(), self._settings()
         storage = _filesystems.Storage(session)
         if self.args.argv and (own := [p.name for p in self.params if not hasattr(type(self), p.name)]):
             raise ValueError(
                 f"train_fn gets only the list that is tf_args, and so not the params {own}. Give a dict."
             )
         # These are the driver's, and may hold what cannot be sent.
-        for param in filter(self.isSet, (self.cluster_options, self.train_options)):
-            delattr(args, param.name)
-        rows, train_options = self._mapped(dataset), dict(self.getTrainOptions() or {})
+        for name in "cluster_options", "train_options":
+            vars(args).pop(name, None)
+        rows, train_options = self._mapped(dataset), dict(given["train_options"] or {})
         if isinstance(train_options.get("validation"), DataFrame):
             train_options["validation"] = self._mapped(train_options["validation"])
         for name in ("export_dir", "model_dir"):
-            if getattr(args, name):
-                _publication.check_writable(storage, getattr(args, name), name)
+            if given[name]:
+                _publication.check_writable(storage, os.fspath(given[name]), name)
         model = self._copyValues(TFModel(self.args))
-        roles = {
-            name: getattr(args, name) for name in ("num_ps", "tensorboard", "driver_ps_nodes", "master_node")
-        }
+        roles = {name: given[name] for name in ("num_ps", "tensorboard", "driver_ps_nodes")}
+        roles["master_node"] = args.master_node  # None is a value here.
         with (
             _only_fit_for(session, model._place(), model._own_copy),
             TFCluster.run(
                 session,
                 self.train_fn,
                 self.args.argv or args,
-                args.cluster_size,
-                **roles | (self.getClusterOptions() or {}),
+                given["cluster_size"],
+                **roles | (given["cluster_options"] or {}),
             ) as cluster,
         ):
-            model.report = cluster.train(rows, args.epochs, **train_options)
-            cluster.shutdown(grace_secs=args.grace_secs)
-        model._trained_with = args.input_mapping
+            model.report = cluster.train(rows, given["epochs"], **train_options)
+            cluster.shutdown(grace_secs=given["grace_secs"])
+        model._trained_with = given["input_mapping"]
         return model
 
     def _mapped(self, dataset: Any) -> Any:
@@ -214,7 +223,7 @@ class TFModel(
     ScoringParams,
     Saved,
 ):
-    """`transform` scores with the SavedModel or `.keras` file in `export_dir`, or else in `model_dir`."""
+    """`transform` scores with the SavedModel or the Keras file in `export_dir`, or else in `model_dir`."""
 
     keep_input_cols, setKeepInputCols, getKeepInputCols = _param(
         "keep_input_cols", "whether the result has the input columns too", TypeConverters.toBoolean
@@ -238,13 +247,13 @@ class TFModel(
         )
 
     def _transform(self, dataset: Any) -> Any:
-        _context.context_of(dataset.sparkSession)
+        _context.session_of_frame(dataset)
         if (place := self._place()) is None:
             raise ValueError("TFModel has no model: call setExportDir with a SavedModel or a .keras file.")
         by_tensor: dict[str, list[str]] = {}
         for column, tensor in _mapping_for(self, dataset).items():
             by_tensor.setdefault(tensor, []).append(column)
-        given = {param.name: value for param, value in self.extractParamMap().items()}
+        given = self._settings()
         forms = [
             (name, form)
             for form in ("vector", "scalar", "binary")
@@ -255,19 +264,25 @@ class TFModel(
         scoring = _scoring.Scoring(
             self._own_copy.get(place) or _models.ship(dataset.sparkSession, place),
             {tensor: columns if columns[1:] else columns[0] for tensor, columns in by_tensor.items()},
-            _options.whole("batch_size", self.getBatchSize(), 1),
+            _options.whole("batch_size", given["batch_size"], 1),
             given,
-            self.getKeepInputCols(),
-            self.getInputMapping() == self._trained_with,
-            key=self.getSignatureDefKey(),
-            tags=self.getTagSet(),
-            outputs=dict(sorted(self.getOutputMapping().items())),
+            given["keep_input_cols"],
+            given["input_mapping"] == self._trained_with,
+            key=given["signature_def_key"],
+            tags=given["tag_set"],
+            outputs=dict(sorted(given["output_mapping"].items())),
             forms=dict(forms),
         )
         return _scoring.score(dataset, scoring)
 
     def _place(self) -> str | None:
-        return self.getExportDir() or self.getModelDir() or getattr(self.args, "export_dir", None)
+        given = self._settings()
+        if (
+            not self.isSet("export_dir") and given["model_dir"] in self._own_copy
+        ):  # It was saved with that model.
+            return str(given["model_dir"])
+        place = given["export_dir"] or given["model_dir"]
+        return os.fspath(place) if place else None
 
     def _stored(self, session: Any, path: str) -> dict[str, Any]:
         stored = {
@@ -300,11 +315,11 @@ class TFModel(
 
 
 def _mapping_for(stage: Any, dataset: Any) -> dict[str, str]:
-    if not stage.getInputMapping():
+    if not (mapping := stage._settings()["input_mapping"]):
         raise ValueError(
             f"Call setInputMapping({{column: tensor}}). The DataFrame's columns are {dataset.columns}."
         )
-    return dict(stage.getInputMapping())
+    return dict(mapping)
 
 
 class _OwnCopy(dict[str, _models.Shipped]):

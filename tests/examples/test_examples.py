@@ -205,6 +205,11 @@ def test_the_recommender_learns_from_every_kind_of_column(tmp_path):
 
 
 @pytest.mark.example
+def test_retrieval_finds_each_users_items_from_the_two_towers(tmp_path):
+    assert accuracy(python(EXAMPLES / "retrieval.py", cwd=tmp_path)) > 95
+
+
+@pytest.mark.example
 def test_images(tmp_path):
     done = python(EXAMPLES / "images.py", cwd=tmp_path)
     assert accuracy(done) > 90 and len(re.findall(r"301 +150 to 151 +19", done.stdout)) == 4

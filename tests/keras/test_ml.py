@@ -232,16 +232,6 @@ def test_a_subclassed_model_with_a_loss_of_its_own_on_mixed_columns(spark, tmp_p
         estimator.fit(frame)
 
 
-def test_a_lambda_that_keras_would_not_save_whole_is_refused():
-    import keras
-
-    from tfos_feed._worker.keras.local_model import check_it_can_be_saved
-
-    check_it_can_be_saved(keras.Sequential([keras.layers.Lambda(lambda x: 2 * x)]))
-    with pytest.raises(TypeError, match=r"uses \['keras'\].*def"):
-        check_it_can_be_saved(keras.Sequential([keras.layers.Lambda(lambda x: keras.ops.log(x))]))
-
-
 @pytest.mark.slow
 def test_more_classes_than_the_model_has_are_named(spark):
     with pytest.raises(DataError, match=r"labels go up to 4.*StringIndexer"):
@@ -281,3 +271,10 @@ def test_strategy_options_reach_the_workers(spark):
     options = {"featuresCol": ["v"], "numWorkers": 2, "feedOptions": {"shuffle": False}}
     fitted = KerasRegressor(build, strategyOptions=lambda: {"batch_norm": "local"}, **options).fit(frame)
     assert fitted.getModel().layers[0].moving_variance.numpy() == [1]  # That of all rows is 31.25.
+
+
+@pytest.mark.slow
+def test_a_null_in_a_fit_advises_the_estimators_own_option(spark):
+    frame = spark.sql("SELECT * FROM VALUES (1.0D, 1.0D), (NULL, 1.0D) AS t(`pad=a`, label)")
+    with pytest.raises(DataError, match=r"Column 'pad=a' has a null.*feedOptions=\{'fill_null': \{'pad=a'"):
+        KerasRegressor(line, featuresCol=["pad=a"]).fit(frame)

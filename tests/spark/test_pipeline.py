@@ -167,10 +167,10 @@ def test_transform_with_a_keras_file(spark, tmp_path):
     assert TFModel.load(str(tmp_path / "stage")).transform(frame).count() == 9
 
 
-def test_params_are_merged_over_args():
+def test_a_param_that_is_set_comes_before_args_and_those_before_a_default():
     estimator = TFEstimator(fit_a_mean, {"own": 1, "epochs": 7, "batch_size": 7}).setBatchSize(32)
     merged = estimator.merge_args_params()
-    assert (merged.own, merged.epochs, merged.batch_size, merged.master_node) == (1, 1, 32, "chief")
+    assert (merged.own, merged.epochs, merged.batch_size, merged.master_node) == (1, 7, 32, "chief")
     assert estimator.args == Namespace({"own": 1, "epochs": 7, "batch_size": 7}) and "own" in merged
     assert isinstance(estimator, TFParams) and TFEstimator(print, {}).merge_args_params().batch_size == 100
     assert list(Namespace(["program", "--flag"])) == ["program", "--flag"]

@@ -92,4 +92,4 @@ def test_every_public_name_keeps_its_parameters(sc, release):
         if before and before[-1].startswith("**"):  # New names come before that.
             assert parameters.pop() == before.pop(), name
         kept, added = parameters[: len(before)], parameters[len(before) :]
-        assert kept == before and all("=" in parameter for parameter in added), name
+        assert kept == before and all("=" in each or each == "self" for each in added), name

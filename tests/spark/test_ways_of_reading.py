@@ -13,7 +13,7 @@ from pyspark.sql import Row
 from random_tables import KEYS, Table, rows_of
 from values import unbatch
 
-from tfos_feed import DataError, TFCluster, WorkerError
+from tfos_feed import DataError, TFCluster, WorkerError, testing
 
 READS = "batches", "dataset"
 
@@ -264,3 +264,21 @@ def test_sparse_vectors_fit_as_in_one_process_on_several_replicas_and_adapt_sees
         for got, wanted in zip([*weights, losses], [*alone.get_weights(), history["val_loss"]], strict=True):
             np.testing.assert_allclose(got, wanted, atol=1e-5)
         assert vocabularies == [{"[UNK]", "new 0", "new 1"}, {"[UNK]", "v", "none"}]
+
+
+def test_fill_null_also_fills_nan_in_every_kind_of_column(no_leaks):
+    nan = float("nan")
+
+    def main(fill, ctx):
+        [batch] = ctx.get_data_feed().batches(9, fill_null=fill, dtypes={"sparse": "sparse"})
+        batch["sparse"] = batch["sparse"].toarray()
+        return {name: [np.asarray(row).tolist() for row in column] for name, column in batch.items()}
+
+    rows = [
+        {"one": nan, "pair": [nan, 1.0], "some": [nan], "sparse": Vectors.sparse(2, [1], [nan])},
+        {"one": None, "pair": [2.0, nan], "some": [3.0, nan], "sparse": Vectors.sparse(2, [0], [4.0])},
+    ]
+    filled = {"one": [7, 7], "pair": [[7, 1], [2, 7]], "some": [[7], [3, 7]], "sparse": [[0, 7], [4, 0]]}
+    assert testing.run_in_process(main, 7, rows) == filled
+    by_name = testing.run_in_process(main, {"one": 1, "pair": [8, 9]}, rows)
+    assert by_name["pair"] == [[8, 1], [2, 9]] and np.isnan(by_name["some"][0][0])

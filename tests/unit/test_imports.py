@@ -18,7 +18,8 @@ MAY_USE = {
     "_host": {"_core"},
     "_wire": {"_core"},
     "_columns": {"_core", "_wire"},
-    **dict.fromkeys(["_driver", "_feeder", "_node", "_worker", "_tasks"], SHARED),
+    **dict.fromkeys(["_feeder", "_node", "_ml"], SHARED),
+    **dict.fromkeys(["_driver", "_worker", "_tasks"], SHARED | {"_ml"}),
     "_in_process": {*SHARED, "_driver", "_feeder", "_node", "_worker"},
 }
 ENTRY_POINTS = {"_feeder.training", "_feeder.inference", "_node.launch", "_tasks.tfmodel", "_tasks.models"}
@@ -50,7 +51,7 @@ def breaches(sources):
                 yield f"{module} imports {used}"
         has_tensorflow = any(re.match(r"(tensorflow|keras)\b", name) for name in names)
         if has_tensorflow and not re.match(
-            r"_worker\.(tf_data|keras)\.|_tasks\.(models|inputs)|compat", module
+            r"_worker\.(tf_data|keras)\.|_tasks\.(models|inputs)|_ml\.(forward|graph|probe)|compat", module
         ):
             yield f"{module} imports TensorFlow"
         if re.search(r"\._j(vm|sc|df|rdd|broadcast)\b", source) and not re.match(

@@ -61,3 +61,10 @@ def test_only_known_lines_are_noise():
         True,
         False,
     ]
+
+
+@given(st.integers(1, 1 << 28), st.integers(0, 1 << 28))
+def test_a_scoring_batch_is_large_for_small_rows_and_bounded_for_wide_layers(row_bytes, inner_row_bytes):
+    size = tfmodel.batch_size_for(row_bytes, inner_row_bytes)
+    assert size == 8 or size * max(row_bytes, inner_row_bytes) <= 8 << 20
+    assert size >= 1024 or max(row_bytes, inner_row_bytes) > 2048

@@ -24,6 +24,7 @@ from tfos_feed._columns.layouts import (
     runs,
 )
 from tfos_feed._core import nest
+from tfos_feed._core.advice import Cure, SetOption
 from tfos_feed._core.nest import Path
 from tfos_feed.errors import DataError
 
@@ -200,8 +201,11 @@ def pad_items(items: Column, lengths: np.ndarray, length: int | bool, path: Path
     width = longest if length is True else length
     if longest > width:
         raise DataError(
-            f"{nest.label(path)} has an array of length {longest}, more than pad={width}. Nothing is cut off "
-            f"silently: pad further, or give {nest.how_to_set('truncate', path, str(width))}."
+            f"{nest.label(path)} has an array of length {longest}, more than pad={width}.",
+            Cure(
+                "Nothing is cut off silently: pad further, or give {}.",
+                SetOption("truncate", path, str(width)),
+            ),
         )
     padded = np.zeros((len(lengths), width, *items.shape[1:]), items.dtype)
     if compiled_for(items):

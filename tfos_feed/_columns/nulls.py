@@ -8,6 +8,7 @@ import numpy as np
 from tfos_feed._columns import arrays, casts, vectors
 from tfos_feed._columns.layouts import OBJECT, Column, Gaps, Ragged, Sparse, Text
 from tfos_feed._core import nest
+from tfos_feed._core.advice import Cure, SetOption
 from tfos_feed._core.messages import Rules
 from tfos_feed._core.nest import Path
 from tfos_feed.errors import DataError
@@ -46,6 +47,19 @@ def filled(gaps: Gaps, fill: Any, like: Column | None, path: Path) -> Column:
     return both[np.where(gaps.places < 0, len(both) - 1, gaps.places)]
 
 
+def without_nan(items: Column, fill: Any) -> Column:
+    """As in Spark's `fillna`, a number fills NaN too. A whole row as the fill gives its value at that place."""
+    if isinstance(items, Sparse):
+        values = arrays.on_items(lambda each: without_nan(each, fill), items.values)
+        return Sparse(items.sizes, items.indices, values)
+    value = np.asarray(fill)
+    is_float = isinstance(items, np.ndarray) and items.dtype.kind == "f"
+    if not (is_float and value.dtype.kind in "iuf" and value.shape in ((), items.shape[1:])):
+        return items
+    is_nan = np.isnan(items)
+    return np.where(is_nan, value.astype(items.dtype), items) if is_nan.any() else items
+
+
 def _filler(fill: Any, like: Column | None, path: Path) -> Column:
     if fill is None:
         raise _null_error(path)
@@ -67,8 +81,8 @@ def _filler(fill: Any, like: Column | None, path: Path) -> Column:
         value = value.astype(items.dtype)
     if value.size and (items.size or text or not arrays.holds_arrays(like)) and arrays.is_text(value) != text:
         raise DataError(
-            f"{nest.label(path)} has a null, and the fill value {fill!r} is of another type than the "
-            f"column. Give {nest.how_to_set('fill_null', path, '...')}."
+            f"{nest.label(path)} has a null, and the fill value {fill!r} is of another type than the column.",
+            Cure("Give {}.", SetOption("fill_null", path)),
         )
     fitted = casts.exactly(value, items.dtype, rounding=True)
     value = value if fitted is None else fitted
@@ -77,7 +91,5 @@ def _filler(fill: Any, like: Column | None, path: Path) -> Column:
 
 
 def _null_error(path: Path) -> DataError:
-    return DataError(
-        f"{nest.label(path)} has a null. Drop such rows in Spark, or give "
-        f"{nest.how_to_set('fill_null', path, '...')}."
-    )
+    cure = Cure("Drop such rows in Spark, or give {}.", SetOption("fill_null", path))
+    return DataError(f"{nest.label(path)} has a null.", cure)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tfos_feed._core import nest
+from tfos_feed._core.advice import Cure
 from tfos_feed._core.demands import Content, check_demands
 from tfos_feed._core.messages import Form, Name
 from tfos_feed._core.nest import Path
@@ -41,7 +42,11 @@ def picks(fields: Sequence[Any], form: Form) -> list[Pick]:
         if problem := unsupported(pick.kind):
             raise DataError(
                 f"Column {pick.name!r} is of type {pick.kind.simpleString()}, and {problem} cannot be put into "
-                "an array. Convert it in Spark, leave it out with columns=, or use next_batch."
+                "an array.",
+                Cure(
+                    "Convert it in Spark.",
+                    for_the_feed="Convert it in Spark, leave it out with columns=, or use next_batch.",
+                ),
             )
         contents |= dict(_contents(pick.kind, (pick.name,), ("each", None) in pick.steps))
     for name in check_demands(form, contents):

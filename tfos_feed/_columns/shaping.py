@@ -13,6 +13,7 @@ from tfos_feed._columns.layouts import Column, Gaps, Sparse, Text
 from tfos_feed._columns.request import Declared, Request
 from tfos_feed._columns.steady import SteadyColumn, shows_items
 from tfos_feed._core import nest
+from tfos_feed._core.advice import Cure, SetOption
 from tfos_feed._core.demands import Content, check_demands
 from tfos_feed._core.nest import Path
 from tfos_feed.errors import DataError
@@ -162,8 +163,8 @@ class Shaper:
             column = leaf.column if length is True else arrays.pad(leaf.column, length, leaf.path)
             if arrays.is_ragged(column):
                 raise DataError(
-                    f"{nest.label(leaf.path)} has arrays of unequal length, so it cannot be stacked into a matrix. "
-                    f"Give {nest.how_to_set('pad', leaf.path, 'length')}."
+                    f"{nest.label(leaf.path)} has arrays of unequal length, so it cannot be stacked into a matrix.",
+                    Cure("Give {}.", SetOption("pad", leaf.path, "length")),
                 )
             parts.append(column.reshape(len(column), -1))
         path = (*leaves[0].path, "...")
@@ -175,7 +176,8 @@ class Shaper:
         parts = casts.unify(list(map(arrays.plain, parts)))
         if parts[0].dtype == object and not all(map(arrays.is_text, parts)):
             raise DataError(
-                f"No one dtype holds all values of the columns {names}. Declare one with dtypes=, or pick them apart."
+                f"No one dtype holds all values of the columns {names}.",
+                Cure("Declare one with {}, or pick them apart.", SetOption("dtypes")),
             )
         return _Leaf(path, np.concatenate(parts, axis=1))
 

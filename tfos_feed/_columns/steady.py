@@ -9,6 +9,7 @@ from tfos_feed._columns import arrays, casts, nulls, vectors
 from tfos_feed._columns.layouts import OBJECT, Column, Gaps, Ragged, Sparse
 from tfos_feed._columns.request import Declared, Request
 from tfos_feed._core import nest
+from tfos_feed._core.advice import Cure, SetOption
 from tfos_feed._core.nest import Path
 from tfos_feed.errors import DataError
 
@@ -52,6 +53,8 @@ class SteadyColumn:
                 column = arrays.as_ragged(column)
             if self._truncate:
                 column = arrays.truncate(column, self._truncate)
+        if self._fill is not None:
+            column = arrays.on_items(lambda items: nulls.without_nan(items, self._fill), column)
         if self._declared.dtype is not None:
             column = arrays.on_items(self._cast, column)
         like = self._like
@@ -76,7 +79,7 @@ class SteadyColumn:
         if items is column and (size := int(items.sizes.max(initial=0))) >= _WIDE:
             self._warn(
                 f"{nest.label(self._path)} holds sparse vectors of size {size:,}, which are read with all their "
-                f"zeros. To keep them sparse, give {nest.how_to_set('dtypes', self._path, repr('sparse'))}."
+                f"zeros. To keep them sparse, give {SetOption('dtypes', self._path, repr('sparse')).worded('feed')}."
             )
         return arrays.dense(column)
 
@@ -129,8 +132,8 @@ class SteadyColumn:
     def _misfilled(self, but: str) -> DataError:
         start = "has nulls" if "neighbours" in str(self._nulls_were) else "is null in all the first rows"
         return DataError(
-            f"{nest.label(self._path)} {start}, which were filled with {self._nulls_were}, and {but}. Declare "
-            f"{nest.how_to_set('dtypes', self._path, repr('ragged'))}, or give fill_null a list."
+            f"{nest.label(self._path)} {start}, which were filled with {self._nulls_were}, and {but}.",
+            Cure("Declare {}, or give fill_null a list.", SetOption("dtypes", self._path, repr("ragged"))),
         )
 
     def _check_sizes(self, column: Sparse) -> None:
@@ -170,6 +173,7 @@ class SteadyColumn:
         if cast is None:
             raise DataError(
                 f"{nest.label(self._path)} holds {casts.misfit(items, dtype, rounding=True)!r}, which cannot be "
-                f"{dtype} without changing. Declare a wider type in dtypes=, or convert it in Spark."
+                f"{dtype} without changing.",
+                Cure("Declare a wider type in {}, or convert it in Spark.", SetOption("dtypes")),
             )
         return cast

@@ -1,27 +1,40 @@
-"""The feed's errors advise the arguments of `batches`. A pipeline stage has other ways to say the same."""
+"""An error's cure, as data. The feed, `TFModel` and `tfos_feed.ml` each have their own way to set an option."""
 
-import re
+from dataclasses import dataclass
 from typing import Literal
 
-Caller = Literal["TFModel", "ml"]
+from tfos_feed._core import nest
+from tfos_feed._core.nest import Path
 
-_OPTION = re.compile(r"\b(fill_null|pad|truncate|dtypes)=(\{[^{}]*\})?")
-_PHRASES = {
-    ", leave it out with columns=, or use next_batch": "",
-    # In a grid, resuming would give every fit the first one's weights.
-    "Give resume=True to go on from them, or resume=False": "Put 'resume': False into clusterOptions",
-}
+Caller = Literal["feed", "TFModel", "ml"]
 
 
-def reworded(text: str, caller: Caller) -> str:
-    def instead(found: re.Match[str]) -> str:
-        name, value = found.groups()
-        if value is None and text[found.end() : found.end() + 1].isdigit():
-            return found[0]  # It quotes what was given.
+@dataclass(frozen=True)
+class SetOption:
+    """One of the feed's options, for the column at `path`."""
+
+    name: Literal["fill_null", "pad", "truncate", "dtypes"]
+    path: Path = ()
+    value: str = "..."
+
+    def worded(self, caller: Caller) -> str:
+        key = self.path[0] if len(self.path) == 1 else nest.dotted(self.path)
+        value = f"{{{key!r}: {self.value}}}" if self.path else self.value
         if caller == "ml":
-            return f"feedOptions={{{name!r}: {value or '...'}}}"
-        return f"set{name.title().replace('_', '')}({value or '...'})"
+            return f"feedOptions={{{self.name!r}: {value}}}"
+        return (
+            f"{self.name}={value}"
+            if caller == "feed"
+            else f"set{self.name.title().replace('_', '')}({value})"
+        )
 
-    for phrase, other in _PHRASES.items():
-        text = text.replace(phrase, other)
-    return _OPTION.sub(instead, text)
+
+class Cure:
+    def __init__(self, text: str, *options: SetOption, for_the_feed: str | None = None) -> None:
+        """`text` has a `{}` for each option. `for_the_feed` replaces it where only the feed has further ways."""
+        self._text, self._options, self._for_the_feed = text, options, for_the_feed
+
+    def worded(self, caller: Caller) -> str:
+        if caller == "feed" and self._for_the_feed:
+            return self._for_the_feed
+        return self._text.format(*(option.worded(caller) for option in self._options))

@@ -1,11 +1,14 @@
 """A failure is a record, and both the root cause and the restart policy are functions of records."""
 
+import pickle
 import re
 import signal
 import traceback
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
+
+from tfos_feed.errors import DataError
 
 SETTLE = 1.5  # Seconds that a likely symptom waits for its cause to be reported.
 
@@ -39,6 +42,13 @@ class Failure:
 
     def is_tensorflow(self, *names: str) -> bool:
         return any(f"tensorflow.python.framework.errors_impl.{name}Error" in self.classes for name in names)
+
+
+def of_data(error: DataError, where: str = "", node: str = "", trace: str = "") -> Failure:
+    """The error travels too, so that a front end can word its cure."""
+    return Failure(
+        "data", f"{error} {where}".rstrip(), node, trace, pickled=pickle.dumps(error) if error._cure else None
+    )
 
 
 def complaint(item: object) -> Failure:

@@ -93,8 +93,3 @@ def keys_for(path: Path) -> list[Name]:
 def names_a_field_of(option: Any, path: Path) -> bool:
     inside = f"{dotted(path)}." if path else ""
     return isinstance(option, Mapping) and any(str(key).startswith(inside) for key in option)
-
-
-def how_to_set(argument: str, path: Path, value: str) -> str:
-    key = path[0] if len(path) == 1 else dotted(path)
-    return f"{argument}={{{key!r}: {value}}}" if path else f"{argument}={value}"

@@ -10,6 +10,8 @@ from tfos_feed._core import nest
 from tfos_feed._core.nest import Path
 
 ONLY_INPUT = ""  # Stands for the name of a model's one input, whatever that is.
+# In the SavedModel of a fitted model; `_ml/graph.py` says what they hold.
+INDEX, PYTHON_CALLS = "assets.extra/tfos_feed.json", "assets.extra/python_calls.pickle"
 
 Shape = tuple[int | None, ...]
 

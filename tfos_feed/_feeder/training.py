@@ -11,8 +11,7 @@ from typing import Any
 import numpy as np
 
 from tfos_feed._columns import together
-from tfos_feed._core import dealing, order
-from tfos_feed._core.failures import Failure
+from tfos_feed._core import dealing, failures, order
 from tfos_feed._core.inbox import Stripe
 from tfos_feed._core.messages import Form, Mark, Name, Route
 from tfos_feed._feeder import chunks, task
@@ -92,7 +91,7 @@ def _deal(route: Route, own: task.Task, source: Callable[[Numbering | None], Ite
         except DataError as error:
             if not own.is_cut_off():
                 coordinator.feeder_failed(
-                    own.run, Failure("data", f"{error} (Seen in partition {own.partition}.)")
+                    own.run, failures.of_data(error, f"(Seen in partition {own.partition}.)")
                 )
             raise
 

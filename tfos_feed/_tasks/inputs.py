@@ -8,6 +8,7 @@ import numpy as np
 from tfos_feed._columns import arrays, casts, vectors
 from tfos_feed._columns.layouts import Column, Sparse
 from tfos_feed._core import nest, signature
+from tfos_feed._core.advice import Cure, SetOption
 from tfos_feed._core.nest import Path
 from tfos_feed._core.signature import Spec
 from tfos_feed.errors import DataError
@@ -78,12 +79,10 @@ class Input:
         if shape is None:
             return values
         if (row := signature.fitted(values.shape[1:], shape[1:])) is None:
-            pad, cut = (nest.how_to_set(option, self.path, "length") for option in ("pad", "truncate"))
+            options = SetOption("pad", self.path, "length"), SetOption("truncate", self.path, "length")
             can_pad = values.ndim == len(shape) == 2 and self.path[-1] != "..."
-            raise self._misfit(
-                f"a row has the shape {values.shape[1:]}"
-                + f". To change lengths, give {pad} or {cut}" * can_pad
-            )
+            cure = Cure("To change lengths, give {} or {}.", *options) if can_pad else None
+            raise self._misfit(f"a row has the shape {values.shape[1:]}", cure)
         return values.reshape(len(values), *row)
 
     def _dense(self, column: Column) -> np.ndarray:
@@ -92,7 +91,7 @@ class Input:
         lengths, items = column.lengths, self._dense(column.items)
         if (lengths != lengths[:1]).any():
             raise self._misfit(
-                f"its arrays differ in length. Give {nest.how_to_set('pad', self.path, 'True')}"
+                "its arrays differ in length", Cure("Give {}.", SetOption("pad", self.path, "True"))
             )
         return items.reshape(len(column), int(lengths.max(initial=0)), *items.shape[1:])
 
@@ -121,12 +120,13 @@ class Input:
             raise self._misfit(f"its vectors have the size {size:,}")
         return [vectors.coordinates(column), column.values.items, np.array([len(column), size], np.int64)]
 
-    def _misfit(self, why: str) -> DataError:
+    def _misfit(self, why: str, cure: Cure | None = None) -> DataError:
         label = (
             f"The stack that starts with {self.path[0]!r}"
             if self.path[-1] == "..."
             else nest.label(self.path)
         )
         return DataError(
-            f"{label} does not fit the tensor {self.name!r}, a {self.spec.dtype} of shape {self.spec.shape}: {why}."
+            f"{label} does not fit the tensor {self.name!r}, a {self.spec.dtype} of shape {self.spec.shape}: {why}.",
+            cure,
         )

@@ -8,7 +8,6 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from tfos_feed._core import nest
 from tfos_feed._core.signature import Signature, Spec
 from tfos_feed._host import gpus, keras_setup, tensorflow_log
 
@@ -25,6 +24,8 @@ class ModelRef:
     loading: bytes | None = None  # Further arguments for Keras's `load_model`, pickled.
     dtypes: tuple[tuple[str, str], ...] = ()  # What the columns are, for a model that declares no inputs.
     gpus: Mapping[str, tuple[str, ...]] | None = field(default=None, compare=False)  # By executor.
+    # For the graph of a fitted model: the outputs to compute, or () for the model's own. Wide ones are float32.
+    fitted_outputs: tuple[str, ...] | None = None
 
 
 @dataclass(frozen=True)
@@ -61,17 +62,19 @@ def load(reference: ModelRef) -> Loaded:
             for relative, content in reference.files.value.items():
                 Path(folder, relative).parent.mkdir(parents=True, exist_ok=True)
                 Path(folder, relative).write_bytes(content)
-            file = next(Path(folder).glob("*.keras"), None)
-            _loaded[reference] = (
-                _from_keras(file, reference) if file else _from_saved_model(folder, reference)
-            )
+            if "saved_model.pb" not in reference.files.value:
+                _loaded[reference] = _from_keras(next(Path(folder).iterdir()), reference)
+            elif reference.fitted_outputs is None:
+                _loaded[reference] = _from_saved_model(folder, reference)
+            else:
+                _loaded[reference] = _from_fitted(Path(folder), reference.fitted_outputs)
     return _loaded[reference]
 
 
 def _from_saved_model(folder: str, reference: ModelRef) -> Loaded:
-    import tensorflow as tf
+    from tfos_feed._ml import graph
 
-    model = tf.saved_model.load(folder, tags=reference.tags.split(",") if reference.tags else None)
+    model = graph.load_saved_model(folder, reference.tags.split(",") if reference.tags else None)
     key = reference.key or "serving_default"
     if key not in model.signatures:
         raise _Unusable(f"has no signature {key!r}. Its signatures are {sorted(model.signatures)}.")
@@ -81,6 +84,42 @@ def _from_saved_model(folder: str, reference: ModelRef) -> Loaded:
         _specs(inputs), _specs(function.structured_outputs), echoes=_echoes(function, inputs)
     )
     return Loaded(model, function, signature)
+
+
+def _from_fitted(folder: Path, outputs: tuple[str, ...]) -> Loaded:
+    import tensorflow as tf
+
+    from tfos_feed._ml.graph import Graph
+
+    graph = Graph.read(folder)
+    if unknown := sorted(set(outputs) - set(graph.output_names)):
+        raise _Unusable(
+            f"has no {unknown}, which outputCols names. Its outputs and named layers are {graph.output_names}."
+        )
+    specs, call = graph.function(outputs)
+
+    def narrowed(tensor: Any) -> Any:
+        is_wide = outputs and tensor.dtype.is_floating and tensor.shape[1:].num_elements() != 1
+        return tf.cast(tensor, tf.float32) if is_wide else tensor
+
+    function = tf.function(lambda *tensors: tf.nest.map_structure(narrowed, call(*tensors)), autograph=False)
+    return _traced(graph, function, specs, graph.index["input_aliases"], {}, graph.index["nameless"])
+
+
+def _traced(
+    owner: Any,
+    function: Any,
+    specs: dict[str, Any],
+    input_aliases: dict[str, str],
+    output_aliases: dict[str, str],
+    nameless: bool,
+) -> Loaded:
+    """`function` is a `tf.function` of the `specs`, in order."""
+    concrete = function.get_concrete_function(*specs.values())
+    inputs = {name: replace(spec, rounds=True) for name, spec in _specs(specs).items()}
+    aliases = {alias: name for alias, name in input_aliases.items() if name in specs}
+    signature = Signature(inputs, _specs(concrete.structured_outputs), aliases, output_aliases, nameless)
+    return Loaded(owner, lambda **tensors: concrete(*[tensors[name] for name in specs]), signature)
 
 
 def keras_model(file: Any, loading: bytes | None, compile: bool) -> Any:
@@ -98,35 +137,13 @@ def _from_keras(file: Path, reference: ModelRef) -> Loaded:
         model = keras_model(file, reference.loading, compile=False)
     except (TypeError, ValueError) as error:
         raise _Unusable(_why_not(str(error))) from None
-    graph = getattr(model, "_functional", None) or model
-    declared = graph.input if getattr(model, "inputs", None) else _undeclared(model, dict(reference.dtypes))
-    leaves = {}
-    for path, each in nest.leaves(_as_tuples(declared)):
-        leaves[nest.dotted(path) if path and isinstance(path[0], str) else each.name] = each
-    names, aliases = list(leaves), dict[str, str]()
+    from tfos_feed._ml.forward import Forward
 
-    def call(*tensors: Any) -> dict[str, Any]:
-        by_leaf = dict(zip(map(id, leaves.values()), tensors, strict=True))
-        result = model.predict_step((tf.nest.map_structure(lambda each: by_leaf[id(each)], declared),))
-        if isinstance(result, dict):
-            return {nest.dotted(path): tensor for path, tensor in nest.leaves(_as_tuples(result))}
-        # Under the names that an export would give them. Their layers' names work too.
-        outputs = {f"output_{number}": tensor for number, tensor in enumerate(tf.nest.flatten(result))}
-        aliases.update(zip(getattr(graph, "output_names", None) or (), outputs, strict=False))
-        return outputs
-
-    specs = {name: _type_spec(each) for name, each in leaves.items()}
-    function = tf.function(call, autograph=not getattr(model, "inputs", None)).get_concrete_function(
-        *specs.values()
+    forward = Forward(model, lambda: _undeclared(model, dict(reference.dtypes)))
+    function = tf.function(forward.whole.call, autograph=not forward.is_functional)
+    return _traced(
+        model, function, forward.specs, forward.input_aliases, forward.output_aliases, forward.nameless
     )
-    signature = Signature(
-        {name: replace(spec, rounds=True) for name, spec in _specs(specs).items()},
-        _specs(function.structured_outputs),
-        {each.name: name for name, each in leaves.items()},
-        aliases,
-        bool(re.fullmatch(r"input(_layer)?(_\d+)?", names[0])),
-    )
-    return Loaded(model, lambda **tensors: function(*[tensors[name] for name in names]), signature)
 
 
 def _why_not(keras_says: str) -> str:
@@ -145,12 +162,6 @@ def _why_not(keras_says: str) -> str:
     return f"cannot be loaded: {keras_says}"
 
 
-def _as_tuples(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _as_tuples(child) for key, child in value.items()}
-    return tuple(map(_as_tuples, value)) if isinstance(value, list | tuple) else value
-
-
 def _undeclared(model: Any, dtypes: dict[str, str]) -> Any:
     """A subclassed model remembers the shapes that it was built with. The types are those of the columns."""
     import tensorflow as tf
@@ -163,23 +174,18 @@ def _undeclared(model: Any, dtypes: dict[str, str]) -> Any:
         dtype = dtypes.get(name) or (next(iter(dtypes.values())) if len(dtypes) == 1 else "float32")
         return tf.TensorSpec([None, *shape[1:]], dtype, name)
 
+    if getattr(
+        model, "inputs", None
+    ):  # It has a preprocessor, which takes texts, or else what the model takes.
+        if set(dtypes.values()) != {"string"}:
+            return model.input
+        texts = {name: tf.TensorSpec([None], tf.string, name) for name in dtypes}
+        return texts if len(texts) > 1 else tf.TensorSpec([None], tf.string, "input")
     if not (shapes := (model.get_build_config() or {}).get("input_shape")):
         raise _Unusable(
             "does not declare its inputs. Build it from keras.Input, or export it as a SavedModel."
         )
     return spec(shapes, "input")
-
-
-def _type_spec(tensor: Any) -> Any:
-    import tensorflow as tf
-
-    if getattr(tensor, "type_spec", None) is not None:  # Keras 2.
-        return tensor.type_spec
-    shape = [None, *tensor.shape[1:]]
-    if getattr(tensor, "ragged", False):
-        varying = max((axis for axis, size in enumerate(shape) if size is None), default=1)
-        return tf.RaggedTensorSpec(shape, tensor.dtype, max(varying, 1))
-    return (tf.SparseTensorSpec if getattr(tensor, "sparse", False) else tf.TensorSpec)(shape, tensor.dtype)
 
 
 def _specs(tensors: Mapping[str, Any]) -> dict[str, Spec]:

@@ -6,10 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from tfos_feed._core import labels
 from tfos_feed._core.signature import Output
 from tfos_feed.errors import DataError
-
-_ROUNDING = 1e-3
 
 
 def to_arrow(parts: list[np.ndarray], output: Output) -> Any:
@@ -71,11 +70,7 @@ def classified(
             raw = np.hstack([-values, values]) if binary else values
             probability = expit(raw) if binary else softmax(raw, axis=1)
         else:
-            if len(wrong := values[(values < -_ROUNDING) | (values > 1 + _ROUNDING)]):
-                raise DataError(
-                    f"The model gives {wrong[0]:g}, which is no probability. End it with a sigmoid or a softmax, or "
-                    "give its loss from_logits=True."
-                )
+            labels.check_probabilities(values)
             values = values.clip(0, 1)
             probability = np.hstack([1 - values, values]) if binary else values
             raw = np.log(probability)

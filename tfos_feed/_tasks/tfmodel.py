@@ -21,6 +21,7 @@ from tfos_feed._tasks.models import ModelRef
 from tfos_feed.errors import DataError
 
 _SLICE_BYTES = 32 << 20
+_BATCH_BYTES = 8 << 20
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,8 @@ class Plan:
     outputs: list[Output]
     finish: Callable[[Mapping[str, np.ndarray]], Mapping[str, np.ndarray]] | None
     caller: advice.Caller
+    # If given, a batch's size follows from its rows'. It is the bytes of a row's widest output of a layer, or 0.
+    inner_row_bytes: int | None = None
 
 
 def score_batches(plan: Plan, batches: Iterable[Any]) -> Iterator[Any]:
@@ -71,6 +74,8 @@ class _Scorer:
         named = dict(zip(plan.names, columns, strict=True))
         dense = {name: not nest.option_for(self._rules.sparse, (name,)) for name in named}
         widest = int(np.max(sum(from_arrow.row_bytes(array, dense[name]) for name, array in named.items())))
+        if plan.inner_row_bytes is not None:
+            size = batch_size_for(widest, plan.inner_row_bytes)
         rows, parts = max(_SLICE_BYTES // widest // size, 1) * size, []
         try:
             for start in range(0, len(columns[0]), rows):
@@ -80,9 +85,9 @@ class _Scorer:
                     )
                     for name, array in named.items()
                 }
-                parts.append(self._predict(self._shaper.shape(stripe)))
+                parts.append(self._predict(self._shaper.shape(stripe), size))
         except DataError as error:
-            raise DataError(advice.reworded(str(error), plan.caller)) from None
+            raise error._worded_for(plan.caller) from None
         return pa.concat_arrays(parts)
 
     def _with_example(self, name: Name, column: Any, kind: Any) -> Any:
@@ -105,7 +110,7 @@ class _Scorer:
             column.places, vectors.of_dense(example) if isinstance(column.present, Sparse) else example
         )
 
-    def _predict(self, block: list[Column]) -> Any:
+    def _predict(self, block: list[Column], size: int) -> Any:
         import pyarrow as pa
 
         plan, shaper, function = self._plan, self._shaper, models.load(self._plan.model).function
@@ -114,7 +119,7 @@ class _Scorer:
             each = Input(*plan.inputs[path], shaper.paths[place], shaper.pads[place])
             given.append((each, each.cast(block[place])))
         shapes = [numbers for each, column in given for numbers in each.row_shapes(column)]
-        order, batches = batches_of_like_rows(shapes, len(block[0]), plan.request.batch_size)
+        order, batches = batches_of_like_rows(shapes, len(block[0]), size)
         if order is not None:
             given = [(each, column[order]) for each, column in given]
         results = []
@@ -138,6 +143,11 @@ class _Scorer:
         ]
         struct = pa.StructArray.from_arrays(made, [f"out{number}" for number in range(len(made))])
         return struct if order is None else struct.take(np.argsort(order))
+
+
+def batch_size_for(row_bytes: int, inner_row_bytes: int) -> int:
+    """Large enough to spread a call's cost, and small enough that a layer's output stays in the processor's cache."""
+    return min(max(_BATCH_BYTES // max(4 * row_bytes, inner_row_bytes), 8), 4096)
 
 
 def batches_of_like_rows(

@@ -29,7 +29,7 @@ def _records(content: bytes) -> Iterator[bytes]:
     try:
         yield from tfrecord.records(file)
     except (ValueError, OSError) as error:
-        raise DataError(error) from None
+        raise DataError(str(error)) from None
 
 
 @contextlib.contextmanager

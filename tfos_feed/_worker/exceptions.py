@@ -26,7 +26,7 @@ def stock_strategy_exists(has_ours: bool) -> bool:
 def for_exception(node: str, error: BaseException, has_our_strategy: bool = False) -> Failure:
     trace = "".join(traceback.format_exception(error))
     if isinstance(error, DataError):
-        return Failure("data", f"{error} (In {node}.)", node, trace)
+        return failures.of_data(error, f"(In {node}.)", node, trace)
     text = "\n".join([f"{type(error).__name__}: {_message(error)}", *_hints(error, trace, has_our_strategy)])
     classes = tuple(f"{kind.__module__}.{kind.__qualname__}" for kind in type(error).__mro__)
     return Failure("raised", text, node, trace, classes, _pickled(error))

@@ -7,7 +7,7 @@ from typing import Any
 from pyspark.ml.param import Param, TypeConverters
 
 from tfos_feed._columns.request import Request
-from tfos_feed._core import options
+from tfos_feed._core import labels, options
 from tfos_feed._driver.ml.params import Stage, _mapping, _param
 
 _text = TypeConverters.toString
@@ -35,6 +35,16 @@ def _features(value: Any) -> Any:
         if isinstance(value, Mapping)
         else _columns(value)
     )
+
+
+def _names(value: Any) -> dict[str, str]:
+    return {_text(name): _text(column) for name, column in _mapping(value).items()}
+
+
+def _encoding(value: Any) -> str:
+    if value not in labels.ENCODINGS:
+        raise ValueError(f"labelEncoding must be one of {labels.ENCODINGS}, not {value!r}.")
+    return str(value)
 
 
 def _feed_options(value: Any) -> dict[str, Any]:
@@ -70,19 +80,15 @@ def _thresholds(value: Any) -> list[float]:
     return thresholds
 
 
-class PredictorParams(Stage):
+class ModelParams(Stage):
     """What a fitted model has too."""
 
     featuresCol, setFeaturesCol, getFeaturesCol = _param(
         "featuresCol", "a column, a list of them to stack, or a dict of those by input", _features
     )
-    labelCol, setLabelCol, getLabelCol = _param("labelCol", "the labels' column", _text)
     weightCol, setWeightCol, getWeightCol = _param("weightCol", "the column of each row's weight", _text)
     validationIndicatorCol, setValidationIndicatorCol, getValidationIndicatorCol = _param(
         "validationIndicatorCol", "a boolean column that marks the validation rows", _text
-    )
-    predictionCol, setPredictionCol, getPredictionCol = _param(
-        "predictionCol", "the predictions' column", _text
     )
     numWorkers, setNumWorkers, getNumWorkers = _param(
         "numWorkers", "the number of workers", _at_least("numWorkers", 1)
@@ -90,6 +96,11 @@ class PredictorParams(Stage):
     epochs, setEpochs, getEpochs = _param("epochs", "the number of epochs", _at_least("epochs", 1))
     batchSize, setBatchSize, getBatchSize = _param(
         "batchSize", "the rows in each worker's batch", _at_least("batchSize", 1)
+    )
+    scoringBatchSize, setScoringBatchSize, getScoringBatchSize = _param(
+        "scoringBatchSize",
+        "the rows in a batch of transform; by default, by their size",
+        _at_least("scoringBatchSize", 1),
     )
     seed, setSeed, getSeed = _param("seed", "the seed for the weights and the shuffle", _at_least("seed", 0))
     feedOptions, setFeedOptions, getFeedOptions = _param(
@@ -100,8 +111,6 @@ class PredictorParams(Stage):
         super().__init__()
         self._setDefault(
             featuresCol="features",
-            labelCol="label",
-            predictionCol="prediction",
             numWorkers=1,
             epochs=1,
             batchSize=32,
@@ -112,7 +121,34 @@ class PredictorParams(Stage):
         return {param.name: self.getOrDefault(param) for param in own if self.isDefined(param)}
 
 
+class OutputsParams(ModelParams):
+    labelCol, setLabelCol, getLabelCol = _param(
+        "labelCol", "a column, a list of them to stack, a dict of those by output, or None", _features
+    )
+    outputCols, setOutputCols, getOutputCols = _param(
+        "outputCols", "the column for each output or named layer", _names
+    )
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._setDefault(labelCol="label")
+
+
+class PredictorParams(ModelParams):
+    labelCol, setLabelCol, getLabelCol = _param("labelCol", "the labels' column", _text)
+    predictionCol, setPredictionCol, getPredictionCol = _param(
+        "predictionCol", "the predictions' column", _text
+    )
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._setDefault(labelCol="label", predictionCol="prediction")
+
+
 class ClassifierParams(PredictorParams):
+    labelEncoding, setLabelEncoding, getLabelEncoding = _param(
+        "labelEncoding", "how the loss takes labels: 'index', 'one_hot' or 'auto'", _encoding
+    )
     probabilityCol, setProbabilityCol, getProbabilityCol = _param(
         "probabilityCol", "the column of the classes' probabilities", _text
     )
@@ -125,10 +161,10 @@ class ClassifierParams(PredictorParams):
 
     def __init__(self) -> None:
         super().__init__()
-        self._setDefault(probabilityCol="probability", rawPredictionCol="rawPrediction")
+        self._setDefault(probabilityCol="probability", rawPredictionCol="rawPrediction", labelEncoding="auto")
 
 
-class TrainingParams(PredictorParams):
+class TrainingParams(ModelParams):
     build, setBuild, getBuild = _param("build", "the function that returns a compiled model", _function)
     callbacks, setCallbacks, getCallbacks = _param(
         "callbacks", "a function that returns Keras callbacks", _function

@@ -61,11 +61,13 @@ def ship(session: Any, uri: str, loading: bytes | None = None) -> Shipped:
             if r.split("/")[1].split(".")[0] in ("saved_model", "variables", "assets", "fingerprint")
         ]
     else:
-        found = [(r, e) for r, e in found if e.name.endswith(".keras") and r.count("/") < 2]
+        beside = [(r, e) for r, e in found if r.count("/") < 2 and not e.name.endswith(".weights.h5")]
+        found = [(r, e) for r, e in beside if e.name.endswith(".keras")]
+        found = found or [(r, e) for r, e in beside if e.name.endswith((".h5", ".hdf5"))]
         if len(found) != 1:
             raise ValueError(
-                f"{root} is neither a SavedModel, a .keras file, nor a folder with one .keras file: "
-                f"it holds {names[:10]}."
+                f"{root} is neither a SavedModel, a .keras, .h5 or .hdf5 file of a model, nor a folder with one such "
+                f"file: it holds {names[:10]}."
             )
     version = hashlib.sha256(repr((root, found)).encode()).hexdigest()
     with _shipping:
@@ -80,13 +82,12 @@ def ship(session: Any, uri: str, loading: bytes | None = None) -> Shipped:
 
 
 def _programs_own(model: Shipped) -> bytes | None:
-    """The classes and functions that a .keras file names, and that only this program knows."""
+    """The classes and functions that a file of Keras's names, and that only this program knows."""
     if (keras := sys.modules.get("keras")) is None:
         return None
     try:
-        with zipfile.ZipFile(io.BytesIO(*model.files.values())) as archive:
-            config = json.loads(archive.read("config.json"))
-    except (zipfile.BadZipFile, KeyError, ValueError):
+        config = _config_of(*next(iter(model.files.items())))
+    except (zipfile.BadZipFile, KeyError, ValueError, OSError):
         return None  # Keras says what is wrong with it.
     config.pop("compile_config", None)  # Scoring needs no loss, and executors may not have it.
     registered = keras.saving.get_custom_objects()
@@ -95,11 +96,21 @@ def _programs_own(model: Shipped) -> bytes | None:
     bare = {name.rpartition(">")[2]: each for name, each in registered.items()} | vars(
         sys.modules["__main__"]
     )
-    for name in _texts(config, "registered_name"):
+    for name in _texts(config, "registered_name" if "module" in config else "class_name"):
         if name not in own and callable(bare.get(name)) and not bare[name].__module__.startswith("keras."):
             own[name] = bare[name]
     unsafe = sys.modules["keras.src.saving.serialization_lib"].in_safe_mode() is False
     return cloudpickle.dumps({"custom_objects": own, "safe_mode": not unsafe}) if own or unsafe else None
+
+
+def _config_of(name: str, content: bytes) -> Any:
+    if name.endswith(".keras"):
+        with zipfile.ZipFile(io.BytesIO(content)) as archive:
+            return json.loads(archive.read("config.json"))
+    import h5py
+
+    with h5py.File(io.BytesIO(content)) as file:
+        return json.loads(file.attrs["model_config"])
 
 
 def _texts(config: Any, under: str | None, key: str | None = None) -> Iterator[str]:

@@ -167,7 +167,7 @@ def _as_given(value: Any) -> Any:
 
 
 class ScoringParams(Params):
-    """What an estimator hands on to its model. None has a default, which would replace an entry of `tf_args`."""
+    """What an estimator hands on to its model."""
 
     fill_null, setFillNull, getFillNull = _param("fill_null", "what stands for a null", _as_given)
     pad, setPad, getPad = _param("pad", "the length that arrays are filled up to", _as_given)

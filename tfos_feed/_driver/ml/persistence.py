@@ -2,7 +2,7 @@
 
 metadata/   Spark's own, with an entry "tfosFeed": {"format": 1, and what `_stored` gives}. Its "params" has those
             that Spark's JSON cannot hold, and "own_params" names those that the stage's class does not have.
-model/      a fitted stage's copy of its model, so that the saved stage is whole by itself
+model/      a fitted stage's copy of its model, so that the saved stage is whole by itself; see fitted.py
 """
 
 import base64
@@ -26,7 +26,7 @@ from pyspark.ml.util import (
 from tfos_feed._driver.ml.params import add_param
 from tfos_feed._driver.spark import context as spark
 
-FORMAT = 1
+FORMAT = 2  # The newest. Only a fitted model of `tfos_feed.ml` needs it.
 # A pickled `train_fn` names the private modules that defined our public names in the release that saved it.
 _MOVED = {
     "tfos_feed._driver.params": "tfos_feed._driver.ml.params",
@@ -63,6 +63,8 @@ def _decode(stored: dict[str, Any]) -> Any:
 class Saved(MLReadable[Any], MLWritable):
     """A stage with `_stored(session, path)`, and `_restored(session, path, **stored)` to undo that."""
 
+    _format = 1
+
     def write(self) -> MLWriter:
         return _Writer(self)
 
@@ -95,7 +97,7 @@ class _Writer(MLWriter):
         }
         stored = {name: _encode(value) for name, value in fields.items()}
         DefaultParamsWriter.saveMetadata(
-            stage, path, self.sc, {"tfosFeed": {"format": FORMAT, **stored}}, plain
+            stage, path, self.sc, {"tfosFeed": {"format": stage._format, **stored}}, plain
         )
 
 

@@ -1,6 +1,7 @@
 """`transform` on the driver: checks the names against the model, and plans the scoring."""
 
 import contextlib
+import secrets
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -15,8 +16,8 @@ from tfos_feed._core import advice, nest
 from tfos_feed._core.nest import Path
 from tfos_feed._core.signature import ONLY_INPUT, Output, Signature, Spec, bind, composed
 from tfos_feed._driver.ml.models import Shipped
+from tfos_feed._driver.spark import attributes, sources
 from tfos_feed._driver.spark import context as spark
-from tfos_feed._driver.spark import sources
 from tfos_feed._tasks import models, tfmodel
 from tfos_feed.errors import DataError
 
@@ -42,7 +43,7 @@ _AS_PREDICT_TAKES = {
 class Scoring:
     model: Shipped
     inputs: Mapping[str, Any]  # For each tensor a column, or a list of them to stack.
-    batch_size: int
+    batch_size: int | None  # None: by the rows' size, and `inner_row_bytes`.
     options: Mapping[str, Any]
     keep_inputs: bool
     # Then the inputs and options may also name what only training needs, such as the label.
@@ -53,6 +54,8 @@ class Scoring:
     outputs: Mapping[str, str] = field(default_factory=dict)  # For each tensor its column; empty for all.
     forms: Mapping[str, Any] = field(default_factory=dict)
     finish: Callable[..., Any] | None = None  # Makes the `outputs` of the model's own.
+    fitted_outputs: tuple[str, ...] | None = None  # See `ModelRef`. Of these, one number a row is a double.
+    inner_row_bytes: int = 0
 
 
 @contextlib.contextmanager
@@ -60,7 +63,7 @@ def as_value_error(caller: advice.Caller) -> Iterator[None]:
     try:
         yield
     except DataError as error:
-        raise ValueError(advice.reworded(str(error), caller)) from None
+        raise ValueError(str(error._worded_for(caller))) from None
 
 
 def picks_of(frame: Any, columns: Any, caller: advice.Caller, **options: Any) -> list[schema.Pick]:
@@ -82,7 +85,7 @@ def score(frame: Any, scoring: Scoring) -> Any:
         kind.add(
             f"out{number}", _spark_type(output, None if scoring.finish else signature.outputs[output.tensor])
         )
-    request = Request(scoring.batch_size, columns, **options)
+    request = Request(scoring.batch_size or 1, columns, **options)
     plan = tfmodel.Plan(
         reference,
         request,
@@ -91,29 +94,39 @@ def score(frame: Any, scoring: Scoring) -> Any:
         list(outputs.values()),
         scoring.finish,
         scoring.caller,
+        None if scoring.batch_size else scoring.inner_row_bytes,
     )
-    scored = _with_results(*sources.picked(frame, picks), len(names), plan, kind)
-    results = ((functions.col(f"out.out{number}"), each.form) for number, each in enumerate(outputs.values()))
-    made = (array_to_vector(column) if form == "vector" else column for column, form in results)
-    return scored.select(*scored.columns[:-1], *made).toDF(*names, *outputs)
+    struct = f"scores_{secrets.token_hex(8)}"
+    scored = _with_results(frame, picks, scoring.keep_inputs, plan, types.StructField(struct, kind))
+    results = []
+    for number, (name, output) in enumerate(outputs.items()):
+        column = functions.col(f"{struct}.out{number}")
+        results.append((array_to_vector(column) if output.form == "vector" else column).alias(name))
+    return scored.select("*", *results).drop(struct)
 
 
-def _with_results(frame: Any, inputs: list[Any], keep: int, plan: tfmodel.Plan, kind: Any) -> Any:
-    kept = frame.columns[:keep]
+def _with_results(frame: Any, picks: list[schema.Pick], keeps: bool, plan: tfmodel.Plan, results: Any) -> Any:
+    """The columns that it `keeps` are the very ones of `frame`, as after Spark's own `transform`."""
     # From Spark 4.1 on, the other columns need not come to Python.
-    if keep and hasattr(functions, "arrow_udf"):
+    if keeps and hasattr(functions, "arrow_udf"):
         import pyarrow as pa
 
         def score(structs: Iterator[pa.Array]) -> Iterator[pa.Array]:
             return tfmodel.score_structs(plan, structs)
 
         # Spark may copy a deterministic function into each place that uses its result.
-        udf = functions.arrow_udf(score, kind).asNondeterministic()  # type: ignore[call-overload]
-        return frame.select(*kept, udf(functions.struct(*inputs)).alias("out"))
-    fields = [*frame.schema.fields[:keep], types.StructField("out", kind)]
-    return frame.select(*kept, *inputs).mapInArrow(
-        partial(tfmodel.score_batches, plan), types.StructType(fields)
+        udf = functions.arrow_udf(score, results.dataType).asNondeterministic()  # type: ignore[call-overload]
+        return frame.select(
+            "*", udf(functions.struct(*sources.picked_in_place(frame, picks))).alias(results.name)
+        )
+    plain, inputs = sources.picked(frame, picks)
+    kept = plain.schema.fields if keeps else []
+    scored = plain.select(*(field.name for field in kept), *inputs).mapInArrow(
+        partial(tfmodel.score_batches, plan),
+        types.StructType([*kept, types.StructField("out", results.dataType)]),
     )
+    scored = scored.withColumnRenamed("out", results.name)
+    return attributes.as_before(scored, frame) if keeps else scored
 
 
 def _kinds(frame: Any, scoring: Scoring) -> dict[str, dict[Path, Any]]:
@@ -159,6 +172,7 @@ def _describe(
         model.loading,
         dtypes,
         spark.gpus_by_executor(sc) if spark.schedules_gpus(sc) else None,
+        None if model.is_keras else scoring.fitted_outputs,
     )
     if reference not in model.signatures:
         # An executor looks, so that the driver needs no TensorFlow; it then has the model loaded already.
@@ -233,6 +247,9 @@ def _outputs(
         name: "binary" for name, source in signature.echoes.items() if source in binary_inputs
     }
     forms |= {own_name(tensor, f"{form}_outputs"): form for tensor, form in scoring.forms.items()}
+    for name, spec in signature.outputs.items() if scoring.fitted_outputs else ():
+        if spec.dtype != "string" and spec.shape and set(spec.shape[1:]) <= {1}:
+            forms[name] = "scalar"
     outputs = {}
     for tensor, column in (scoring.outputs or {name: name for name in sorted(signature.outputs)}).items():
         if column in kept or column in outputs:

@@ -29,6 +29,18 @@ def context_of(sc: Any) -> Any:
     return context
 
 
+def session_of_frame(dataset: Any) -> Any:
+    """That of what a pipeline stage has been given."""
+    if not hasattr(type(dataset), "sparkSession"):
+        is_pandas = type(dataset).__module__.startswith("pandas")
+        cure = " Convert it with spark.createDataFrame(frame)." if is_pandas else ""
+        cure = " Convert it with frame.to_spark()." if hasattr(type(dataset), "to_spark") else cure
+        kind = "a pandas DataFrame" if is_pandas else f"a {type(dataset).__name__}"
+        raise TypeError(f"A stage takes a Spark DataFrame, and this is {kind}.{cure}")
+    context_of(dataset.sparkSession)
+    return dataset.sparkSession
+
+
 def is_stopped(sc: Any) -> bool:
     return sc._jsc is None
 

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 
 from tfos_feed._columns import schema, together
 from tfos_feed._core.messages import RUN_PROPERTY, Form, Name, Route
-from tfos_feed._driver.spark import planning
+from tfos_feed._driver.spark import attributes, planning
 from tfos_feed._driver.spark.jobs import Job
 
 
@@ -150,6 +150,12 @@ def picked(frame: Any, picks: Sequence[schema.Pick]) -> tuple[Any, list[Any]]:
     """The rows under plain names, and what is picked as columns of those."""
     columns = [_inside(_column(pick.position), pick.steps).alias(f"p{n}") for n, pick in enumerate(picks)]
     return _plainly_named(frame), columns
+
+
+def picked_in_place(frame: Any, picks: Sequence[schema.Pick]) -> list[Any]:
+    """What is picked, as columns of `frame` itself."""
+    columns = (_inside(attributes.column_at(frame, pick.position), pick.steps) for pick in picks)
+    return [column.alias(f"p{number}") for number, column in enumerate(columns)]
 
 
 def _only(frame: Any, picks: Sequence[schema.Pick]) -> Any:

@@ -24,6 +24,16 @@ _T = TypeVar("_T")
 _calls: Counter[str] = Counter()  # How many clusters this program has started on each folder.
 
 
+class HoldsCheckpoints(ValueError):
+    """Its argument is the problem, without the cure."""
+
+    def __str__(self) -> str:
+        return (
+            f"{self.args[0]} Give resume=True to go on from them, or resume=False to delete them and start afresh, "
+            "or choose another folder."
+        )
+
+
 class Checkpoints:
     def __init__(
         self, storage: Storage, uri: str | None, tf_args: Any = None, resume: bool | None = None
@@ -123,10 +133,7 @@ class Checkpoints:
             raise failure from error
 
     def _refuse(self, whose: str) -> None:
-        raise ValueError(
-            f"checkpoint_dir {self._root} holds the checkpoints of {whose}. Give resume=True to go on from "
-            "them, or resume=False to delete them and start afresh, or choose another folder."
-        )
+        raise HoldsCheckpoints(f"checkpoint_dir {self._root} holds the checkpoints of {whose}.")
 
     def _moments(self) -> list[Moment]:
         """Newest first."""

@@ -1,6 +1,5 @@
 """A model by way of a file, for `ctx.local_model` and for `tfos_feed.ml`."""
 
-import inspect
 import os
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
@@ -36,20 +35,6 @@ def own_objects(model: Any) -> dict[str, Any]:
         if (each.__module__ or "").partition(".")[0] not in ("keras", "tf_keras", "tensorflow", "builtins")
         for name in (each.__name__, keras.utils.get_registered_name(each))
     }
-
-
-def check_it_can_be_saved(model: Any) -> None:
-    for layer in model._flatten_layers():
-        function = getattr(layer, "_function", None) or getattr(layer, "function", None)
-        if inspect.isfunction(function) and function.__name__ == "<lambda>":
-            outside = inspect.getclosurevars(function)
-            held = [n for n, value in outside.nonlocals.items() if not isinstance(value, int | float | str)]
-            if names := [*outside.globals, *held]:
-                raise TypeError(
-                    f"The layer {layer.name!r} has a lambda that uses {names}, and Keras saves a lambda without "
-                    "those. Give it a function that is defined with def."
-                )
-    keras.utils.serialize_keras_object(model)
 
 
 def copy_outside_strategy(model: Any, scratch: str) -> Any:

@@ -45,6 +45,9 @@ class Source(Protocol):
     def read_as(self, reading: Reading) -> contextlib.AbstractContextManager[None]:
         """For the passes that are opened meanwhile."""
 
+    def first_batch(self) -> Any:
+        """The one that the dataset's types were taken from."""
+
     def peeked_at(self) -> contextlib.AbstractContextManager[None]:
         """Around Keras's peek at a first batch, which is no epoch even if it is prefetched to the end."""
 
@@ -254,6 +257,19 @@ def for_steps(dataset: Any) -> FeedDataset:
     lineage = replace(lineage_of(dataset), is_for_steps=True, method="")
     direct = dataset._direct if isinstance(dataset, FeedDataset) else None
     return FeedDataset(dataset, _of_feeds(dataset)[0]._link, lineage, direct=direct)
+
+
+def first_batch(dataset: FeedDataset) -> Any:
+    """Of a dataset that comes straight from the feed. It opens no pass."""
+    assert dataset._source
+    return dataset._source.first_batch()
+
+
+def with_other_labels(dataset: FeedDataset, change: Callable[..., Any]) -> FeedDataset:
+    """A `map` that leaves the features, and so their padding, as they are."""
+    mapped = dataset.map(change)
+    mapped._lineage = replace(mapped._lineage, pads_to_longest=dataset._lineage.pads_to_longest)
+    return mapped
 
 
 def method_that_goes_by_order(data: Any, sources: Sequence[Source]) -> str | None:

@@ -74,7 +74,7 @@ class _Readers:
         self._open: dict[int, Generator[Any, None, None]] = {}
         self._direct: set[int] = set()  # These give tensors, and the others arrays for a graph.
         self._numbers = itertools.count()
-        self.shaper = shaper
+        self.shaper, self._first = shaper, first
         self.layout = BatchLayout.of(first, shaper)
         self.next = _ArrayFunction(lambda number: next(self._open[int(number)]))
 
@@ -93,6 +93,13 @@ class _Readers:
             yield
         finally:
             self._is_peeked_at = False
+
+    def first_batch(self) -> Any:
+        return self._tensors(self._first)
+
+    def _tensors(self, block: Block) -> Any:
+        arrays = self.layout.arrays(block)
+        return self.shaper.build(self.layout.tensors(list(eager.constants(arrays, self.layout.types))))
 
     def open(self) -> int:
         libc.reuse_freed_memory()  # TensorFlow turns that off whenever it makes a generator dataset.
@@ -148,10 +155,7 @@ class _Readers:
                     if reader not in self._direct:
                         yield self.layout.arrays(batch.block())
                     elif not len(batch.bundle[0]):
-                        arrays = self.layout.arrays(batch.bundle)
-                        yield self.shaper.build(
-                            self.layout.tensors(list(eager.constants(arrays, self.layout.types)))
-                        )
+                        yield self._tensors(batch.bundle)
                     else:
                         if not batch.number:
                             made = self.layout.batches(batch.bundle, batch.among)

@@ -17,6 +17,7 @@ import tensorflow as tf
 from tfos_feed._columns import arrays, casts, cutting, shaping, vectors
 from tfos_feed._columns.layouts import OBJECT, Column, Sparse, Text, buffers_of
 from tfos_feed._core import nest
+from tfos_feed._core.advice import Cure, SetOption
 from tfos_feed._core.nest import Path
 from tfos_feed._worker.batches.batching import Batch
 from tfos_feed._worker.tf_data import eager
@@ -187,12 +188,11 @@ class Layout:
         wrong_kind = items.size and (self.dtype == OBJECT) != arrays.is_text(items)
         fitted = None if wrong_kind else casts.exactly(items, self.dtype)
         if fitted is None:
-            wider = nest.how_to_set(
-                "dtypes", self.path, repr("float64" if items.dtype == OBJECT else items.dtype.name)
-            )
+            wider = repr("float64" if items.dtype == OBJECT else items.dtype.name)
             raise DataError(
                 f"{nest.label(self.path)} was {'text' if self.dtype == OBJECT else self.dtype} in the first rows, "
-                f"and a later row holds {casts.misfit(items, self.dtype)!r}. Declare its type, as in {wider}."
+                f"and a later row holds {casts.misfit(items, self.dtype)!r}.",
+                Cure("Declare its type, as in {}.", SetOption("dtypes", self.path, wider)),
             )
         return fitted
 
@@ -200,8 +200,12 @@ class Layout:
         rows = arrays.plain(items if arrays.is_ragged(items) else items[:1])
         shape = next((np.shape(row) for row in rows if np.shape(row) != self.inner), "()")
         return DataError(
-            f"{nest.label(self.path)} had the shape {self.inner} in the first rows, and a later row has {shape}. "
-            f"Declare {nest.how_to_set('dtypes', self.path, repr('ragged'))}, and to get dense tensors add pad=."
+            f"{nest.label(self.path)} had the shape {self.inner} in the first rows, and a later row has {shape}.",
+            Cure(
+                "Declare {}, and to get dense tensors add {}.",
+                SetOption("dtypes", self.path, repr("ragged")),
+                SetOption("pad"),
+            ),
         )
 
 
@@ -224,8 +228,8 @@ def _layout_of(column: Column, path: Path, all_ragged: bool = False, pad: int | 
             raise DataError(f"{nest.label(path)} holds arrays that differ in their number of axes.")
         raise DataError(
             f"{nest.label(path)} holds {casts.misfit(column, np.dtype(np.float64))!r}, which no tensor type "
-            f"holds exactly. Cast it in Spark, or round decimals with "
-            f"{nest.how_to_set('dtypes', path, repr('float64'))}."
+            "holds exactly.",
+            Cure("Cast it in Spark, or round decimals with {}.", SetOption("dtypes", path, repr("float64"))),
         )
     return Layout(path, column.dtype, varying, column.shape[1:], pad, getattr(column, "kind", None))
 

@@ -1,0 +1,142 @@
+"""Is a model still the same once Keras has saved and loaded it? Each layer's output on some rows is compared."""
+
+import contextlib
+import zlib
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from tfos_feed._core import nest
+
+_TOLERANCE = 2e-3  # Of an output's length as a vector. Another processor may round another way.
+DIFFERS = "Once Keras has saved and loaded it, its layer {!r} no longer gives what it gave."
+
+
+class Note(NamedTuple):
+    layer: str
+    # Its output's length as a vector, and some projections. None for a layer that draws random numbers.
+    numbers: list[float] | None
+    row_bytes: int
+
+
+class LayerFailed(Exception):
+    """Its argument is the layer's name."""
+
+
+def notes(model: Any, run: Callable[[], object]) -> list[Note]:
+    """In the order in which the layers return, so the first that differs is the cause."""
+    first, again = (_notes(model, run) for _ in range(2))
+    return [one if one == two else one._replace(numbers=None) for one, two in zip(first, again, strict=False)]
+
+
+def differing_layer(expected: list[Note], model: Any, run: Callable[[], object]) -> str | None:
+    try:
+        _notes(model, run)  # A first call may add layers.
+        found = _notes(model, run)
+    except LayerFailed as failure:
+        return str(failure)
+    for (name, numbers, _), theirs in zip(expected, [*found, *[None] * len(expected)], strict=False):
+        if numbers is not None and not (
+            theirs and theirs.numbers is not None and _agree(numbers, theirs.numbers)
+        ):
+            return name
+    return None
+
+
+def differing_vocabulary(trained: Any, loaded: Any) -> str | None:
+    """A few rows need not have the one word that is lost."""
+
+    def vocabularies(model: Any) -> list[tuple[str, list[str]]]:
+        having = (layer for layer in model._flatten_layers() if hasattr(layer, "get_vocabulary"))
+        return [(layer.name, list(map(str, layer.get_vocabulary()))) for layer in having]
+
+    pairs = zip(vocabularies(trained), vocabularies(loaded), strict=False)
+    return next((name for (name, words), (_, theirs) in pairs if words != theirs), None)
+
+
+def shapes_of(x: Any) -> list[Any] | None:
+    """The path, shape and type of each of a batch's tensors, for `made_up`. None unless all are dense."""
+    leaves = list(nest.leaves(x))
+    if not all(isinstance(tensor, tf.Tensor) for _, tensor in leaves):
+        return None
+    return [[list(path), [min(len(each), 4), *each.shape[1:]], each.dtype.name] for path, each in leaves]
+
+
+def made_up(shapes: list[Any]) -> Any:
+    """Rows for a check where the model is loaded. A saved model must not hold real ones."""
+    root: dict[Any, Any] = {}
+    for number, (path, shape, dtype) in enumerate(shapes):
+        waves = np.sin(number + np.arange(np.prod(shape)).reshape(shape)) ** 2
+        values = (
+            np.where(waves > 0.5, "a", "b")
+            if dtype == "string"
+            else waves
+            if "float" in dtype
+            else waves > 0.5
+        )
+        *above, key = ["x", *list(path)]
+        parent = root
+        for name in above:
+            parent = parent.setdefault(name, {})
+        parent[key] = tf.constant(values) if dtype == "string" else tf.cast(values, dtype)
+    return root["x"]
+
+
+def _agree(expected: list[float], found: list[float]) -> bool:
+    if len(expected) != len(found):
+        return False
+    return bool(
+        np.allclose(found, expected, rtol=0, atol=_TOLERANCE * max(expected[:1], default=0), equal_nan=True)
+    )
+
+
+def _notes(model: Any, run: Callable[[], object]) -> list[Note]:
+    found: list[Note] = []
+    failed: list[str] = []
+
+    def noting(name: str, call: Callable[..., Any]) -> Callable[..., Any]:
+        def noted(*args: Any, **kwargs: Any) -> Any:
+            try:
+                output = call(*args, **kwargs)
+            except Exception:
+                failed.append(name)
+                raise
+            if tf.executing_eagerly():
+                found.extend(_note(name, each) for each in tf.nest.flatten(output) if tf.is_tensor(each))
+            return output
+
+        return noted
+
+    with contextlib.ExitStack() as stack:
+        for layer in model._flatten_layers():
+            stack.enter_context(_replaced(vars(layer), "call", noting(layer.name, layer.call)))
+        try:
+            run()
+        except Exception as error:
+            raise LayerFailed(failed[0] if failed else model.name) from error
+    return found
+
+
+@contextlib.contextmanager
+def _replaced(attributes: dict[str, Any], name: str, value: Any) -> Iterator[None]:
+    before, attributes[name] = attributes.get(name), value
+    try:
+        yield
+    finally:
+        del attributes[name]
+        attributes.update({name: before} if before else {})
+
+
+def _note(name: str, output: Any) -> Note:
+    rows = max(int(output.shape[0] or 1), 1) if output.shape.rank else 1
+    values = np.ravel(getattr(output, "flat_values", getattr(output, "values", output)))
+    if values.dtype == object:
+        values = np.array([zlib.crc32(each) for each in values])
+    nbytes = values.nbytes
+    values = np.nan_to_num(values.real.astype(np.float64), posinf=0, neginf=0)
+    waves = np.sin(np.outer([1.0, 2.3, 5.1], np.arange(1, 4097)))
+    folded = np.pad(values, (0, -len(values) % 4096)).reshape(-1, 4096)
+    folded = np.cos(np.arange(len(folded))) @ folded
+    return Note(name, [float(np.linalg.norm(values)), *(waves @ folded).tolist()], nbytes // rows)
