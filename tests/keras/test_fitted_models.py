@@ -100,7 +100,10 @@ def test_a_layer_that_keras_format_would_change_is_named(tmp_path, make):
     from tfos_feed._ml.forward import Forward
     from tfos_feed._worker.keras import keras_copy
 
-    model = awkward.model_of(keras, [lambda k: k.layers.Dense(2, name="plain"), make])
+    def plain_words(k):
+        return k.layers.StringLookup(vocabulary=["north"], output_mode="one_hot", name="word_plain")
+
+    model = awkward.model_of(keras, [lambda k: k.layers.Dense(2, name="plain"), plain_words, make])
     copy = keras_copy.checked(model, Forward(model, None), tensors(), tmp_path)
     assert copy.file is None and repr(make.__name__) in copy.why_not
 

@@ -1,5 +1,8 @@
 """Programs that were written for one process, and that no simple scaling of a loss gets right on several."""
 
+import json
+import os
+
 import numpy as np
 from keras_options import CLASSES, Case, compiled, dense, embedded, subclassed, tagger
 
@@ -198,6 +201,11 @@ def noise_that_averages_out(self, x, training):
     return x + _tf().round(_tf().reduce_mean(_tf().random.normal([10_000])))
 
 
+def with_a_constant_of_each_workers_own(k):
+    rank = json.loads(os.environ.get("TF_CONFIG", "{}")).get("task", {}).get("index", 0)
+    return dense(k, layer(k, lambda self, x, _: x * (2 + rank)))
+
+
 def keeping_a_tensor(k):
     class Positions(k.Layer):
         def build(self, shape):
@@ -380,6 +388,7 @@ HARD = {
     ),
     "random numbers in a tf.function": Case(lambda k: decorated(k, layer(k, noise_that_averages_out))),
     "a layer that keeps a tensor from its build": Case(keeping_a_tensor, eager_reference=True),
+    "a constant of each worker's own": Case(with_a_constant_of_each_workers_own, whole=True),
     "a GAN": Case(gan, compile=lambda k: {"loss": None, "metrics": None}),
     "a model that is not built yet": Case(unbuilt),
     "texts that are padded inside the model": Case(words, columns=("text", "y"), whole=True),

@@ -102,6 +102,21 @@ def verdicts(
     return list(map(verdict, claims, whole, *of_parts))
 
 
+def fingerprint(values: Sequence[np.ndarray]) -> np.ndarray:
+    """For each tensor its length as a vector, and a projection."""
+    flat = (np.nan_to_num(each.ravel(), posinf=0, neginf=0) for each in values)
+    return np.array(
+        [[np.linalg.norm(each), np.sin(np.arange(1, len(each) + 1)) @ each] for each in flat]
+    ).reshape(-1, 2)
+
+
+def are_alike(fingerprints: Sequence[np.ndarray], tolerance: float) -> bool:
+    """Whether workers have come to the same values on the same rows."""
+    first = fingerprints[0]
+    allowed = 10 * tolerance * (first[:, :1] + _GRADIENT_NOISE * first[:, 0].max(initial=0))
+    return all(each.shape == first.shape and (abs(each - first) <= allowed).all() for each in fingerprints)
+
+
 def plan(claims: Sequence[Claim], holding: Sequence[bool]) -> Plan:
     found = list(zip(claims, holding, strict=True))
     for claim, is_true in found:

@@ -24,7 +24,7 @@ def fit(job: Training, ctx: Any) -> Fitted | None:
     strategy = ctx.strategy(**(options() if callable(options) else options))
     with graph.noting_resources() as resources:
         with strategy.scope():
-            model = _built(job, feed)
+            model = _built(job, feed, link.briefing.entropy)
         x, *rest = datasets.first_batch(_dataset(job, feed, job.labels))
         with strategy.scope():  # The first call may make variables.
             forward = Forward(model, lambda: _dataset(job, feed, job.labels).element_spec[0])
@@ -59,9 +59,9 @@ def fit(job: Training, ctx: Any) -> Fitted | None:
     return Fitted(files, copy.file, copy.loading, facts)
 
 
-def _built(job: Training, feed: Any) -> Any:
-    if job.seed is not None:
-        keras.utils.set_random_seed(job.seed)
+def _built(job: Training, feed: Any, entropy: int) -> Any:
+    # With one seed, all workers' layers draw the same constants.
+    keras.utils.set_random_seed(entropy % 2**31 if job.seed is None else job.seed)
     takes_feed = "feed" in inspect.signature(job.build).parameters
     model = job.build(**job.hyperparameters, **({"feed": feed} if takes_feed else {}))
     if getattr(model, "optimizer", None) is None:

@@ -14,6 +14,21 @@ from tfos_feed._worker.keras import gathering, internals, trial
 from tfos_feed._worker.keras.tracing import Batches, Traced, Tracer
 from tfos_feed._worker.tf_data import slicing
 
+_OTHER_CONSTANTS = (
+    "it computes something else on each worker, as when a layer draws a constant, and only the chief's counts (to "
+    "have one model, call keras.utils.set_random_seed before making it)"
+)
+
+
+@dataclass(frozen=True)
+class _Verdict:
+    """One worker's."""
+
+    holding: list[bool]  # For each claim.
+    writes_alike: bool
+    fingerprint: np.ndarray
+    rows: int  # In its first step.
+
 
 @dataclass(frozen=True)
 class _Outcome:
@@ -48,20 +63,30 @@ def _try(
     tracer: Tracer, batches: Batches, tried: list[Any], summed_terms: frozenset[int] | None
 ) -> tuple[Plan, list[Claim]]:
     traced, rows = trace(tracer, summed_terms), [int(slicing.rows(batch)) for batch in tried]
-    claims, outcomes, verdict = traced.steps[0].claims, _run(tracer, traced, tried), None
-    if outcomes:
-        values = [outcome.values for outcome in outcomes]
-        verdict = splitting.verdicts(claims, values, rows, _tolerance(tracer.model)), _write_alike(outcomes)
-    own_rows = sum(int(slicing.rows(batch)) for batch in batches)
-    verdicts, all_rows = zip(*tracer.team.gather("trial", (verdict, own_rows)), strict=True)
+    claims, outcomes, tolerance = (
+        traced.steps[0].claims,
+        _run(tracer, traced, tried),
+        _tolerance(tracer.model),
+    )
+    own = outcomes and _Verdict(
+        splitting.verdicts(claims, [outcome.values for outcome in outcomes], rows, tolerance),
+        _write_alike(outcomes),
+        splitting.fingerprint(outcomes[0].values),
+        sum(int(slicing.rows(batch)) for batch in batches),
+    )
+    verdicts = tracer.team.gather("trial", own)
     if not outcomes or None in verdicts:
         return _without_a_trial(tracer, traced, batches), []
-    if not all(write_alike for _, write_alike in verdicts):
+    if not splitting.are_alike([each.fingerprint for each in verdicts], tolerance):
+        return Plan(whole_because=_OTHER_CONSTANTS), claims
+    if not all(each.writes_alike for each in verdicts):
         return Plan(
             whole_because="it updates a variable from its rows other than with Keras's assign"
         ), claims
-    found = splitting.plan(claims, list(map(all, zip(*(holding for holding, _ in verdicts), strict=True))))
-    splitting.refuse_large_gathers(claims, outcomes[0].values, sum(all_rows) / rows[0], found)
+    found = splitting.plan(claims, list(map(all, zip(*(each.holding for each in verdicts), strict=True))))
+    splitting.refuse_large_gathers(
+        claims, outcomes[0].values, sum(each.rows for each in verdicts) / rows[0], found
+    )
     return found, claims
 
 
