@@ -61,12 +61,14 @@ class _KerasModel(Model, _params.ModelParams, _Saved):
         _context.session_of_frame(dataset)
         if not any(columns.values()):
             return dataset
-        features = self.getFeaturesCol()
+        features, options = self.getFeaturesCol(), self.getFeedOptions() or {}
+        # Where a row's result may depend on its batch, as with padding to the longest, batches stay as in training.
+        any_size = self._contents.facts.row_bytes and not options.get("pad")
         scoring = _scoring.Scoring(
             self._contents.scoring,
             features if isinstance(features, Mapping) else {_ONLY_INPUT: features},
-            self.getScoringBatchSize(),
-            self.getFeedOptions() or {},
+            self.getScoringBatchSize() or (None if any_size else self.getBatchSize()),
+            options,
             keep_inputs=True,
             from_training=True,
             caller="ml",

@@ -277,11 +277,8 @@ class TFModel(
 
     def _place(self) -> str | None:
         given = self._settings()
-        if (
-            not self.isSet("export_dir") and given["model_dir"] in self._own_copy
-        ):  # It was saved with that model.
-            return str(given["model_dir"])
-        place = given["export_dir"] or given["model_dir"]
+        chosen = (given[name] for name in ("export_dir", "model_dir") if self.isSet(name))
+        place = next(filter(None, (*chosen, given["export_dir"], given["model_dir"])), None)
         return os.fspath(place) if place else None
 
     def _stored(self, session: Any, path: str) -> dict[str, Any]:

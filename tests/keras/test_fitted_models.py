@@ -303,3 +303,66 @@ def test_an_hdf5_file_is_scored(spark, tmp_path, name):
     stage = TFModel({"export_dir": tmp_path / name, "input_mapping": {"id": "x"}})
     scores = [row[0] for row in stage.transform(spark.range(3)).collect()]
     np.testing.assert_allclose(scores, model(np.arange(3.0)[:, None]), atol=1e-6)
+
+
+@pytest.mark.parametrize(("width", "any_size"), [(None, False), (4, True)])
+def test_a_model_that_pads_to_its_batch_gets_no_larger_batches(tmp_path, width, any_size):
+    import keras
+    import tensorflow as tf
+
+    from tfos_feed._ml.forward import Forward
+    from tfos_feed._worker.keras import keras_copy
+
+    words = keras.layers.TextVectorization(vocabulary=["a", "b"], output_sequence_length=width)
+    pooled = keras.layers.Embedding(4, 8), keras.layers.GlobalAveragePooling1D()
+    model = keras.Sequential([keras.Input((), dtype="string"), words, *pooled])
+    copy = keras_copy.checked(model, Forward(model, None), tf.constant(["a", "a b b a"]), tmp_path)
+    assert bool(copy.row_bytes) == any_size and copy.why_not is None
+
+
+def test_an_id_that_a_double_would_change_is_refused(spark):
+    def build():
+        import keras
+
+        class Ids(keras.Model):
+            def __init__(self):
+                super().__init__()
+                self.dense = keras.layers.Dense(1)
+
+            def call(self, x):
+                return self.dense(x)
+
+            def predict_step(self, data):
+                return {"item": keras.ops.cast(data[0][:, 0], "int64") + 2**60}
+
+        model = Ids()
+        model.compile("sgd", "mse")
+        return model
+
+    frame = spark.range(3).selectExpr("double(id) as x")
+    model = KerasEstimator(build, featuresCol=["x"], labelCol="x").fit(frame)
+    with pytest.raises(Exception, match="'item'.*would lose digits"):
+        model.transform(frame).collect()
+
+
+@pytest.mark.timeout(70)
+def test_a_layer_with_a_metric_of_its_own_is_fitted_on_two_workers(spark):
+    def build():
+        import keras
+
+        class Watching(keras.Layer):
+            def __init__(self, **options):
+                super().__init__(**options)
+                self.seen = keras.metrics.Mean(name="seen")
+
+            def call(self, x):
+                self.seen.update_state(x)
+                return x
+
+        model = keras.Sequential([keras.Input((1,)), Watching(), keras.layers.Dense(1)])
+        model.compile("sgd", "mse")
+        return model
+
+    model = KerasRegressor(build, featuresCol=["id"], labelCol="id", numWorkers=2).fit(spark.range(4))
+    assert model.history["seen"] == [1.5]
+    assert model.transform(spark.range(4)).where("prediction is not null").count() == 4

@@ -42,7 +42,9 @@ class Facts:
     logits: bool = False
     units: int = 1
     outputs: list[str] = field(default_factory=list)  # The model's own, by their own names.
-    row_bytes: int = 0  # Of the widest output of a layer.
+    row_bytes: int = (
+        0  # Of the widest output of a layer. 0 unless rows were seen to score alike in any batch.
+    )
     why_no_keras: str | None = None  # Why `getModel` cannot give the model that was trained.
     probe: dict[str, Any] | None = None  # The "shapes" of made-up rows, and the layers' "notes" on those.
 

@@ -56,6 +56,27 @@ def differing_vocabulary(trained: Any, loaded: Any) -> str | None:
     return next((name for (name, words), (_, theirs) in pairs if words != theirs), None)
 
 
+def scores_rows_alone(run: Callable[[Any], Any], x: Any) -> bool:
+    """Whether each of a batch's first rows gets by itself what it gets in the batch."""
+
+    def row(batch: Any, number: int) -> Any:
+        return tf.nest.map_structure(lambda each: tf.gather(each, [number]), batch)
+
+    try:
+        together = run(x)
+        for number in range(min(tf.nest.flatten(x)[0].shape[0], 8)):
+            pairs = map(tf.nest.flatten, (row(together, number), run(row(x, number))))
+            if not all(_agree(_numbers(one), _numbers(two)) for one, two in zip(*pairs, strict=True)):
+                return False
+    except Exception:  # It takes or gives what cannot be cut into rows.
+        return False
+    return True
+
+
+def _numbers(output: Any) -> list[float]:
+    return _note("", output).numbers or []
+
+
 def shapes_of(x: Any) -> list[Any] | None:
     """The path, shape and type of each of a batch's tensors, for `made_up`. None unless all are dense."""
     leaves = list(nest.leaves(x))
@@ -111,16 +132,16 @@ def _notes(model: Any, run: Callable[[], object]) -> list[Note]:
 
     with contextlib.ExitStack() as stack:
         for layer in model._flatten_layers():
-            stack.enter_context(_replaced(vars(layer), "call", noting(layer.name, layer.call)))
+            stack.enter_context(replaced(vars(layer), "call", noting(layer.name, layer.call)))
         try:
-            run()
+            noting(model.name, run)()  # A `predict_step` may do more than its layers.
         except Exception as error:
-            raise LayerFailed(failed[0] if failed else model.name) from error
+            raise LayerFailed(failed[0]) from error
     return found
 
 
 @contextlib.contextmanager
-def _replaced(attributes: dict[str, Any], name: str, value: Any) -> Iterator[None]:
+def replaced(attributes: dict[str, Any], name: str, value: Any) -> Iterator[None]:
     before, attributes[name] = attributes.get(name), value
     try:
         yield

@@ -24,6 +24,11 @@ def _array(values: np.ndarray, output: Output) -> Any:
     import pyarrow as pa
 
     if output.form in ("vector", "scalar"):
+        if values.dtype.kind in "iu" and ((values > 2**53) | (values < -(2**53))).any():
+            raise DataError(
+                f"The output {output.tensor!r} has a whole number that would lose digits as a double. "
+                "Have the model give it as a string."
+            )
         values = values.reshape(len(values), math.prod(values.shape[1:])).astype(np.float64)
     if output.form == "scalar":
         if values.shape[1] != 1:

@@ -1,9 +1,10 @@
 """An estimator's fit on a worker. All that could fail after the last epoch is tried before the first."""
 
+import contextlib
 import inspect
 import math
 import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ import numpy as np
 import tensorflow as tf
 from tensorflow import keras
 
-from tfos_feed._ml import graph
+from tfos_feed._ml import graph, probe
 from tfos_feed._ml.forward import Forward, Tensors
 from tfos_feed._ml.job import Facts, Fitted, NotFinite, Training, WrongParam
 from tfos_feed._worker.keras import estimator_goals, keras_copy
@@ -33,7 +34,7 @@ def fit(job: Training, ctx: Any) -> Fitted | None:
         goal = estimator_goals.check(job, model, forward, results, labels)
 
         def write_graph() -> dict[str, bytes]:
-            with link.saving():
+            with link.saving(), _metrics_at_rest(model):
                 return _graph_files(job, forward, resources, link.setup.folder)
 
         if ctx.is_chief:
@@ -53,7 +54,7 @@ def fit(job: Training, ctx: Any) -> Fitted | None:
             return None
         files = write_graph()
     logs = {name: [_plain(value) for value in values] for name, values in history.history.items()}
-    with link.saving():
+    with link.saving(), _metrics_at_rest(model):
         copy = keras_copy.checked(model, forward, x, link.setup.folder)
     facts = Facts(logs, goal.logits, goal.units, goal.outputs, copy.row_bytes, copy.why_not, copy.probe)
     return Fitted(files, copy.file, copy.loading, facts)
@@ -67,6 +68,15 @@ def _built(job: Training, feed: Any, entropy: int) -> Any:
     if getattr(model, "optimizer", None) is None:
         raise TypeError(f"build has to return a compiled Keras model, and it gave {model!r}.")
     return model
+
+
+@contextlib.contextmanager
+def _metrics_at_rest(model: Any) -> Iterator[None]:
+    """A layer may update a metric in its `call`. That takes all workers, and the chief is here alone."""
+    with contextlib.ExitStack() as stack:
+        for metric in model.metrics:
+            stack.enter_context(probe.replaced(vars(metric), "update_state", lambda *args, **kwargs: None))
+        yield
 
 
 def _dataset(job: Training, rows: Any, labels: Any, encode: Callable[[Any], Any] | None = None) -> Any:

@@ -28,7 +28,8 @@ def checked(model: Any, forward: Forward, x: Any, scratch: str) -> Copy:
     copy = Copy()
     try:
         notes = probe.notes(model, lambda: forward.raw(x))
-        copy.row_bytes = max((note.row_bytes for note in notes), default=0)
+        if probe.scores_rows_alone(forward.raw, x):
+            copy.row_bytes = max((note.row_bytes for note in notes), default=0)
         loading = {"custom_objects": own_objects(model), "safe_mode": False}
         with tempfile.TemporaryDirectory(dir=scratch) as folder:
             model.save(file := Path(folder, "model.keras"))
