@@ -341,7 +341,7 @@ def test_an_id_that_a_double_would_change_is_refused(spark):
 
     frame = spark.range(3).selectExpr("double(id) as x")
     model = KerasEstimator(build, featuresCol=["x"], labelCol="x").fit(frame)
-    with pytest.raises(Exception, match="'item'.*would lose digits"):
+    with pytest.raises(Exception, match=r"'item'.*would lose digits"):
         model.transform(frame).collect()
 
 
