@@ -147,7 +147,7 @@ def test_three_keras_workers_match_one_process(sc):
     def main(batch_size, ctx):
         with ctx.strategy().scope():
             model = programs.linear_model()
-        model.fit(ctx.get_data_feed().dataset(batch_size), epochs=2, verbose=0)
+        model.fit(ctx.get_data_feed().dataset(batch_size), epochs=2, shuffle=False, verbose=0)
         return np.concatenate([weights.ravel() for weights in model.get_weights()])
 
     rows = programs.regression_rows(240)

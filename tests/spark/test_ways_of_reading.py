@@ -99,7 +99,9 @@ def test_many_columns_of_numbers_keep_their_values_types_nulls_and_order(spark):
         np.int8,
     )
     for name, values in got.items():
-        expected = [-5 if row[name] is None else row[name] for row in rows]
+        expected = [
+            -5 if row[name] is None or row[name] != row[name] else row[name] for row in rows
+        ]  # Or NaN.
         assert repr(values[np.argsort(got["id"])].tolist()) == repr(np.array(expected, values.dtype).tolist())
 
 
