@@ -49,14 +49,21 @@ class _ListSource:
         return from_rows.names_of(self._rows[0]) if self._rows else []
 
 
-def run(map_fun: Callable[[Any, Any], Any], tf_args: Any, rows: list[Any], num_epochs: int) -> Any:
+def run(
+    map_fun: Callable[[Any, Any], Any],
+    tf_args: Any,
+    rows: list[Any],
+    num_epochs: int,
+    checkpoint_dir: str = "",
+) -> Any:
     options, storage = ClusterOptions(1), Storage(None)
     role = options.roles[0]
     with contextlib.ExitStack() as stack:
         folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="tfos_feed-"))
-        checkpoints = Checkpoints(storage, os.path.join(folder, "checkpoints"))
+        checkpoints = Checkpoints(storage, checkpoint_dir or os.path.join(folder, "checkpoints"))
         stack.callback(checkpoints.release)
-        coordinator = Coordinator(Site(None, options, b"", storage, checkpoints, patience=_FOR_EVER), 0)
+        site = Site(None, options, b"", storage, checkpoints, patience=_FOR_EVER)
+        coordinator = Coordinator(site, 0, checkpoints.newest())
         stack.callback(coordinator.abort, "map_fun has ended.")
         events = stack.enter_context(Manager(coordinator.address, coordinator.key)).proxy(calls.Members)
         node = Node(role, options.queues, options.queue_bytes, folder, SharedMemory(), events.failed)

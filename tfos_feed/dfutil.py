@@ -7,6 +7,7 @@ import weakref
 from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import partial
 from typing import Any
+from urllib.parse import urlsplit
 
 from pyspark.sql import Row, SparkSession, types
 
@@ -35,6 +36,10 @@ def saveAsTFRecords(df: Any, output_dir: str | os.PathLike[str], *, compression:
     sc, encode = _context.context_of(df.sparkSession), _examples.encoder(df.dtypes)
     storage, key = Storage(df.sparkSession), secrets.token_bytes(32)
     fs, target = storage.resolve(os.fspath(output_dir))
+    if ":" in urlsplit(target).path:
+        raise ValueError(
+            f"Hadoop could not read {target} back, as it has a colon. Choose a path without one."
+        )
     if (found := fs.stat(target)) and (not found.is_folder or fs.list(target)):
         raise FileExistsError(f"{target} exists already. Delete it, or choose another place.")
     if doubles := [name for name, dtype in df.dtypes if _examples.is_rounded(dtype)]:

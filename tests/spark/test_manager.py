@@ -5,12 +5,14 @@ import pickle
 import queue
 import signal
 import time
+from concurrent import futures
+from concurrent.futures import ThreadPoolExecutor
 from multiprocessing.managers import BaseManager, BaseProxy
 
 import pytest
 from leaks import wait_until
 
-from tfos_feed import DataError, TFCluster, TFManager, testing
+from tfos_feed import ClusterError, DataError, TFCluster, TFManager, testing
 from tfos_feed._wire import rpc
 
 
@@ -121,3 +123,48 @@ def test_a_get_that_was_abandoned_swallows_no_item(no_leaks):
         assert child.join() is None and child.exitcode == -signal.SIGKILL
         items.put(7)
         assert items.get(timeout=10) == 7
+
+
+@pytest.mark.parametrize("asks_for_the_end", [True, False])
+def test_join_waits_for_the_task_done_of_every_row(no_leaks, asks_for_the_end):
+    def main(args, ctx):
+        source = ctx.mgr.get_queue("input")
+        with ThreadPoolExecutor(1) as thread:
+            joined = thread.submit(source.join)
+            for _ in range(2 * 99):
+                source.get()
+                assert not (futures.wait([joined], 0.001).done or source.full())
+                source.task_done()
+            if asks_for_the_end:
+                assert source.get() is None
+                source.task_done()
+            joined.result(10)
+        return [name for name in vars(queue.Queue) if name[0] != "_" and not hasattr(source, name)]
+
+    assert testing.run_in_process(main, None, range(99), 2) in ([], ["shutdown"])
+
+
+def read_in_a_child(read, told):
+    try:
+        told.put(read())
+    except ClusterError as error:
+        told.put(str(error))
+
+
+def test_a_child_process_is_told_that_it_cannot_read_sparks_rows(sc):
+    def main(args, ctx):
+        feed, source, told = ctx.get_data_feed(), ctx.mgr.get_queue("input"), ctx.mgr.get_queue("output")
+        rows = feed.next_batch(2)
+        copy = pickle.loads(pickle.dumps(source))
+        for read in (
+            source.get,
+            copy.get,
+            source.join,
+            lambda: feed.next_batch(1),
+            lambda: next(feed.batches(1)),
+        ):
+            multiprocessing.get_context("fork").Process(target=read_in_a_child, args=(read, told)).start()
+            assert "only in the process that runs map_fun" in told.get(timeout=20)
+        return rows + feed.next_batch(7)
+
+    assert TFCluster.run(sc, main, None, 1).train(sc.range(9, numSlices=1), 1).results == [list(range(9))]

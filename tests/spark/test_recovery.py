@@ -156,7 +156,7 @@ def test_submitting_again_resumes_but_never_silently_from_another_run(sc, tmp_pa
         submit(size=2)
     with pytest.raises(WorkerError, match="from a different model"):
         submit(size=2, resume=True)
-    assert json.loads((folder / "epoch-000003/manifest.json").read_text())["format"] == 2
+    assert json.loads((folder / "epoch-000003/manifest.json").read_text())["format"] == 3
     (folder / "epoch-000003/state.npz").write_bytes(b"damaged")
     report = submit()
     assert (report.results, report.resumed_from, len(report.epochs)) == ([[50]], 2, 3)

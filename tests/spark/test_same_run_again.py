@@ -181,3 +181,30 @@ def test_an_input_that_has_changed_since_the_checkpoint_is_no_exact_epoch(spark,
     report = resuming.submit(spark, frame.selectExpr("if(id = 7, 8, id) AS id"), tmp_path, 1, **how)
     assert caplog.text.count("The input has changed since the checkpoint") == 1
     assert report.resumed_step and [epoch.exact for epoch in report.epochs] == [False]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(6))
+def test_every_row_once_with_epochs_that_are_no_passes(sc, tmp_path, seed):
+    """Three passes of 20 steps."""
+    rng = random.Random(seed)
+    steps, options = rng.choice([4, 5, 6, 15, 30]), rng.choice([{}, {"shuffle": 30}, {"shuffle": True}])
+    workers, kills = [rng.randint(1, 3) for _ in range(3)], sorted(rng.sample(range(24, 700, 48), 2))
+    how = {"epochs": 60 // steps, "every": {}, "shape": {"steps": steps}, **options}
+    report = resuming.run(sc, sc.range(235, numSlices=3), tmp_path, workers, kills, **how)
+    assert report.results[0][0] == [3] * 235 and all(epoch.exact for epoch in report.epochs)
+
+
+@pytest.mark.parametrize("shuffle", [0, True])
+@pytest.mark.parametrize(
+    ("rows", "options", "counted"), [(50, {}, {"padded": 1}), (62, {"drop_remainder": True}, {"dropped": 14})]
+)
+def test_a_rest_that_is_too_small_for_the_new_workers_or_batches(
+    sc, tmp_path, shuffle, rows, options, counted
+):
+    data, how = sc.range(rows, numSlices=2), {"every": {"every_steps": 2}, "shuffle": shuffle, **options}
+    with pytest.raises(WorkerDiedError):
+        resuming.submit(sc, data, tmp_path, 1, [rows + 10 - 12 * ("drop_remainder" in options)], **how)
+    report = resuming.submit(sc, data, tmp_path, 3, shape={"global_batch": 30}, **how)
+    assert report.resumed_step == 4 and counted.items() <= vars(report.epochs[0]).items()
+    assert [epoch.complete for epoch in report.epochs] == [True, True]

@@ -44,11 +44,18 @@ def count_rows(args, ctx):
     """How often each row was trained on, and a number that depends on every global batch and on their order."""
     feed, checkpoints = (
         ctx.get_data_feed(),
-        Loop(ctx, *map(args["every"].get, ["every_steps", "every_seconds"])),
+        Loop(ctx.mgr._saver, *map(args["every"].get, ["every_steps", "every_seconds"])),
     )
     counts, digest = variables = Variable(args["rows"]), Variable()
+    size, steps = args.get("global_batch", GLOBAL_BATCH) // ctx.num_workers, args.get("steps")
+
+    def passes(count):
+        batches = (feed.batches(size, **args["options"]) for _ in range(count))
+        return read_ahead(itertools.chain.from_iterable(batches), 3)
+
+    endless = passes(999)  # For epochs of so many `steps`, which have nothing to do with the passes.
     for epoch in range(checkpoints.restore(types.SimpleNamespace(variables=variables)), feed.num_epochs):
-        for batch in read_ahead(feed.batches(GLOBAL_BATCH // ctx.num_workers, **args["options"]), 3):
+        for batch in itertools.islice(endless, steps) if steps else passes(1):
             ids = np.concatenate(ctx._link.gather("step", batch))
             counts.assign(counts.value + np.bincount(ids, minlength=args["rows"]))
             digest.assign(hash((int(digest.value), *sorted(ids.tolist()))))
@@ -77,10 +84,12 @@ def digest_of(report):
     )
 
 
-def submit(sc, data, folder, workers, kills=(), epochs=2, cache=False, every=None, **options):
+def submit(sc, data, folder, workers, kills=(), epochs=2, cache=False, every=None, shape=None, **options):
     args = {"rows": data.count(), "kills": list(kills), "folder": str(folder), "options": options}
-    args["every"] = every or {"every_steps": 3}
-    cluster = TFCluster.run(sc, count_rows, args, workers, checkpoint_dir=f"{folder}/checkpoints")
+    args |= {"every": {"every_steps": 3} if every is None else every, **(shape or {})}
+    cluster = TFCluster.run(
+        sc, count_rows, args, workers, checkpoint_dir=f"{folder}/checkpoints", resume=True
+    )
     return cluster.train(data, epochs, cache=cache)
 
 

@@ -1,12 +1,17 @@
 """Never the wrong checkpoint: one job on a folder, and a read error is no damage."""
 
+import collections
 import hashlib
+import io
 import json
 import os
 import subprocess
 import sys
 
+import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from tfos_feed import ClusterError
 from tfos_feed._core import checkpoint, failures
@@ -16,13 +21,12 @@ from tfos_feed._driver.storage import checkpoints, claim
 from tfos_feed._driver.storage.checkpoints import Checkpoints
 from tfos_feed._driver.storage.filesystems import LocalFiles, Storage
 from tfos_feed._worker import exceptions
-from tfos_feed._worker.checkpoints.saver import storage_errors
-
-pytestmark = pytest.mark.usefixtures("no_leaks")
+from tfos_feed._worker.checkpoints import items
+from tfos_feed._worker.checkpoints.folder import storage_errors
 
 
 @pytest.fixture
-def job(tmp_path, monkeypatch):
+def job(no_leaks, tmp_path, monkeypatch):
     monkeypatch.setattr(claim, "_BEAT_SECONDS", 0.05)
     monkeypatch.setattr(checkpoints, "_PAUSES", (0, 0))
     started = []
@@ -105,7 +109,7 @@ def test_a_missing_file_a_bad_parse_and_a_wrong_hash_are_damage_and_three_checkp
     (unparsed / checkpoint.MANIFEST).write_text("{")
     (other / checkpoint.STATE).write_bytes(b"other")
     assert folder.newest().moment == (0, 2) and caplog.text.count("is damaged") == 3
-    folder.prune((1, 1))
+    folder.prune(Manifest(1, "", "", 0, 1, step=1))
     assert sorted(filter(None, map(checkpoint.moment_of, os.listdir(tmp_path)))) == [
         (0, 2),
         (1, 0),
@@ -129,3 +133,46 @@ def test_a_restart_gets_the_workers_that_there_is_room_for_down_to_min_workers()
     assert ClusterOptions(4).workers_with_room_for(1) == 4
     with pytest.raises(ValueError, match="min_workers=5 is more than the 4"):
         ClusterOptions(4, min_workers=5)
+
+
+def test_a_pid_means_nothing_in_another_container_of_the_same_name(job, tmp_path):
+    first = job()
+    [own] = tmp_path.iterdir()
+    theirs = json.loads(own.read_text()) | {"pid": 2**22 + 1}
+    first.release()
+    assert claim._is_known_dead(json.dumps(theirs).encode())
+    assert not claim._is_known_dead(json.dumps(theirs | {"pid_space": "another"}).encode())
+
+
+def test_the_last_checkpoints_of_earlier_phases_are_kept():
+    moments = [(1, 0), (1, 5), (2, 0), (3, 0), (4, 0), (4, 5), (5, 0), (6, 0)]
+    saved = Manifest(5, "", "", 0, 5, earlier=(None, 1, 0))
+    assert checkpoint.to_delete(moments, saved) == [(3, 0), (2, 0), (1, 5)]
+
+
+LEAVES = (
+    st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text() | st.binary()
+    | st.floats(width=32, allow_nan=False).map(np.float32)
+    | st.lists(st.integers(0, 9)).map(np.uint8)
+    | st.lists(st.binary()).map(lambda values: np.array(values, object))
+)  # fmt: skip
+
+
+@given(
+    st.recursive(
+        LEAVES,
+        lambda inner: (
+            st.lists(inner) | st.tuples(inner, inner) | st.dictionaries(st.integers() | st.text(), inner)
+        ),
+    )
+)
+def test_an_item_comes_back_with_its_types(value):
+    items.write(file := io.BytesIO(), {"item": value})
+    file.seek(0)
+    assert repr(items.read(file)["item"]) == repr(items.copy_of(value)) == repr(value)
+
+
+@pytest.mark.parametrize("value", [object(), collections.Counter(), np.array([None]), [{"inner": print}]])
+def test_what_would_not_come_back_as_it_is_is_refused(value):
+    with pytest.raises(TypeError, match="a checkpoint cannot hold"):
+        items.copy_of(value)

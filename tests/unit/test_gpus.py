@@ -1,4 +1,5 @@
 import re
+from dataclasses import replace
 
 import pytest
 from hypothesis import given
@@ -33,6 +34,12 @@ TABLE = {
         None,
         ["X", "Y", "Z"],
     ),
+    "two containers with other addresses, and one GPU": (
+        [node("a", "0", None, "X"), node("b", "0", None, "X")],
+        1,
+        "X on b is taken",
+    ),
+    "the same, with GPUs for both": ([node(host, uuids="XY") for host in "ab"], None, ["X", "Y"]),
     "an even split": ([node(listed="0123")] * 2, None, ["01", "23"]),
     "too few for all": ([node(uuids="X")] * 2 + [node("b", uuids="Z")], None, ["", "", ""]),
     "addresses that count within the list": ([node("a", a, "12") for a in "01"], 1, ["1", "2"]),
@@ -86,4 +93,19 @@ def test_no_gpu_is_shared_or_foreign_and_all_get_as_many(containers, each):
     ],
 )
 def test_nccl_is_chosen_where_every_worker_has_a_gpu_of_its_own(workers, expected):
-    assert gpus.can_use_nccl(workers) is expected
+    known_as = [tuple(gpus.identity(name, host, Sight()) for name in names) for host, names in workers]
+    assert gpus.can_use_nccl(known_as) is expected
+
+
+def test_each_node_gets_one_mig_slice_and_never_the_gpu_that_is_cut_up():
+    listing = "".join(
+        [
+            "GPU 0: NVIDIA A100-SXM4-40GB (UUID: GPU-aa)\n",
+            *(f"  MIG 1g.5gb      Device  {n}: (UUID: MIG-{n})\n" for n in range(4)),
+        ]
+    )
+    sight = Sight(uuids=("GPU-aa",), slices=gpus.slices_in(listing))
+    assert gpus.place([Offer("a", "1", sight)] * 2, None) == [("MIG-0",), ("MIG-1",)]
+    given = [Offer(host, "1", replace(sight, addresses=("MIG-3",))) for host in "ab"]
+    assert "MIG-3 on b is taken" in gpus.place(given, 1)
+    assert not gpus.can_use_nccl([("MIG-0",), ("MIG-1",)])

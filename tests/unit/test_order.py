@@ -1,9 +1,11 @@
 """Promise 12: the order of a shuffle, and the rest of an epoch after any interruption."""
 
+import decimal
 import itertools
 from collections import Counter
 
 import numpy as np
+import pyarrow as pa
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -175,4 +177,43 @@ def test_only_a_manifest_that_cannot_be_parsed_is_damaged():
     for damaged in "", "[]", text[:-9], text.replace('"cursor"', '"c"'), text.replace('"0": "e', '"0": "f'):
         assert Manifest.from_json(damaged.encode()) is None
     with pytest.raises(NewerFormatError):
-        Manifest.from_json(b'{"format": 3}')
+        Manifest.from_json(b'{"format": 4}')
+
+
+TABLE = pa.table(
+    {
+        "id": pa.array(range(12)),
+        "flag": [True, False, None] * 4,
+        "name": ["", "é", None, "abc"] * 3,
+        "items": pa.array([[1.5, None], [], None] * 4, pa.list_(pa.float32())),
+        "inner": [{"a": 1, "b": ["x"]}, None, {"a": None, "b": []}] * 4,
+        "map": pa.array([[("k", 1)], None, []] * 4, pa.map_(pa.string(), pa.int32())),
+        "price": pa.array([decimal.Decimal("1.25"), None] * 6, pa.decimal128(9, 2)),
+    }
+)
+
+
+def arrow_marks(table, cuts, expected):
+    told, bounds = [], [0, *sorted(cuts), len(table)]
+    numbering = Numbering(Terms(True, expected), 0, lambda *news: told.append(news))
+    parts = (table.slice(start, stop - start) for start, stop in itertools.pairwise(bounds))
+    list(numbering.batches(batch for part in parts for batch in part.to_batches()))
+    return told
+
+
+@given(st.lists(st.integers(0, 12)), st.lists(st.integers(0, 12)), st.data())
+def test_marks_depend_on_the_values_and_not_on_arrows_batches(cuts, other_cuts, data):
+    mark, _ = data.draw(st.sampled_from(arrow_marks(TABLE, cuts, Mark())))
+    assert not arrow_marks(TABLE, other_cuts, mark)[-1][1]
+    name = data.draw(st.sampled_from(TABLE.column_names))
+    moved = TABLE.set_column(TABLE.column_names.index(name), name, TABLE[name].take([*range(1, 12), 0]))
+    assert arrow_marks(moved, other_cuts, mark)[-1][1]
+    assert not arrow_marks(moved, other_cuts, Mark(mark.rows, None))[-1][1]
+
+
+def test_the_checksums_that_checkpoints_hold_never_change():
+    rows = [{"id": n, "x": np.float32([n, 1]), "words": ["a"] * (n % 3), "raw": b"\xff"} for n in range(999)]
+    assert (arrow_marks(TABLE, [], Mark())[-1][0].checksum, marks_of(rows, Mark())[-1][0].checksum) == (
+        4243910868,
+        1927691195,
+    )

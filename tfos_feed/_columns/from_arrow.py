@@ -14,7 +14,7 @@ from tfos_feed.errors import DataError
 
 _VECTOR_FIELDS = ["type", "size", "indices", "values"]
 _STRINGS = pa.string(), pa.large_string()
-_TEXT = *_STRINGS, pa.binary(), pa.large_binary()
+TEXT = *_STRINGS, pa.binary(), pa.large_binary()
 
 
 def _is_vector(kind: pa.DataType) -> bool:
@@ -84,7 +84,7 @@ def _bytes_before(array: pa.Array, rows: np.ndarray, dense: bool) -> Any:
         return _bytes_before(array.values, array.offsets.to_numpy()[rows].astype(np.int64), dense) + 8 * rows
     if pa.types.is_primitive(kind) and not pa.types.is_null(kind):
         return max(kind.bit_width // 8, 1) * rows
-    return buffers_of(array)[0][rows] + 8 * rows if kind in _TEXT else 16 * rows
+    return buffers_of(array)[0][rows] + 8 * rows if kind in TEXT else 16 * rows
 
 
 def convert(array: pa.Array, path: Path, rules: Rules) -> Any:
@@ -102,7 +102,7 @@ def convert(array: pa.Array, path: Path, rules: Rules) -> Any:
         return nest.transform(lambda _, leaf: arrays.as_ragged(leaf), convert(entries(array), path, rules))
     if is_list(kind):
         return nulls.in_lists(convert(array.flatten(), path, rules), lengths_of(array), rules, path)
-    if kind in _TEXT:
+    if kind in TEXT:
         return _text(array, path)
     if pa.types.is_decimal(kind):
         exact = casts.objects(array.to_pylist())

@@ -1,8 +1,9 @@
 """The checkpoint folder's format.
 
-epoch-000003/state.npz       the variables: "model_0", ..., and "optimizer_0", ...
+epoch-000003/state.npz       the named items: see _worker/checkpoints/items.py
 epoch-000003/manifest.json   a Manifest, with "format"
 epoch-000003-step-000000120/ the same, 120 steps later
+stream/                      Spark's own record of a stream's offsets
 finished.json                there once a run has ended well
 attempt.json                 which attempt of a YARN application has begun the run
 .claim-*                     there while a job uses the folder
@@ -14,17 +15,16 @@ import hashlib
 import json
 import re
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from tfos_feed._core.messages import Mark, Shuffle
 
-FORMAT = 2
+FORMAT = 3
 KEEP = 3
 STATE, MANIFEST, FINISHED, CLAIM = "state.npz", "manifest.json", "finished.json", ".claim-"
-
-ATTEMPT = "attempt.json"
+ATTEMPT, STREAM = "attempt.json", "stream"
 
 Moment = tuple[int, int]  # The epochs that are done, and the steps of the next.
 
@@ -79,7 +79,14 @@ class Manifest:
     cursor: int  # Where the dealing of tail rows goes on, so that a resumed run gets the same batches.
     passes: int  # How many passes are done, which is what a shuffle's key goes by.
     step: int = 0
-    rest: Rest | None = None  # None at an epoch's end, and where the rows of the steps are not known.
+    rest: Rest | None = None  # Of the pass that was open, if one was.
+    starts_over: bool = False  # One was, and which of its rows had been trained on is not known.
+    entropy: int | None = None  # Behind the run's shuffles and models that have no seed.
+    # For each of the program's earlier phases, the epoch of its last checkpoint: 0 if it had none, and None if the
+    # next phase's checkpoints are of the same variables. Formats 1 and 2 know no phases.
+    earlier: tuple[int | None, ...] | None = None
+    first_epoch: int = 0  # What a stream's earlier runs have added to `epoch`.
+    micro_batch: str | None = None  # Of a stream, the last that was trained on to its end, or "".
 
     @property
     def moment(self) -> Moment:
@@ -94,12 +101,41 @@ class Manifest:
         try:
             fields = json.loads(text)
             if (number := fields.pop("format")) <= FORMAT:
-                fields |= {"passes": fields["epoch"], "step": 0, "rest": None} if number == 1 else {}
+                fields = fields if number == FORMAT else _as_format_3(fields)
                 counts = {name: int(fields[name]) for name in ("epoch", "cursor", "passes", "step")}
-                return cls(**fields | counts | {"rest": fields["rest"] and Rest.from_fields(fields["rest"])})
+                rest, earlier = fields["rest"] and Rest.from_fields(fields["rest"]), fields["earlier"]
+                return cls(
+                    **fields | counts | {"rest": rest, "earlier": None if earlier is None else tuple(earlier)}
+                )
         except (ValueError, LookupError, TypeError, AttributeError, zlib.error):
             return None
         raise NewerFormatError(f"has format {number}, and this tfos_feed reads up to {FORMAT}")
+
+
+@dataclass(frozen=True)
+class Found:
+    """What an attempt finds in the folder."""
+
+    root: str
+    arguments: str  # The fingerprint of this run's `tf_args`.
+    newest: Manifest | None
+    has_finished: bool  # That checkpoint is the last of a run that ended well.
+
+
+def _as_format_3(fields: dict[str, Any]) -> dict[str, Any]:
+    fields = {"passes": fields["epoch"], "step": 0, "rest": None, "earlier": None} | fields
+    if rest := fields["rest"]:
+        # Their checksums were of pickles and of Arrow's buffers, so only the numbers of rows can be compared.
+        rest["marks"] = {
+            partition: [rows, None, last] for partition, (rows, _, last) in rest["marks"].items()
+        }
+    return fields | {"starts_over": bool(fields["step"]) and not rest}
+
+
+def to_delete(moments: Iterable[Moment], saved: Manifest) -> list[Moment]:
+    """Once that checkpoint is stored. Those that its earlier phases end with are needed to resume it."""
+    older = sorted((moment for moment in moments if moment <= saved.moment), reverse=True)
+    return [(epoch, step) for epoch, step in older[KEEP:] if step or epoch not in (saved.earlier or ())]
 
 
 def is_same_run(before: Mapping[str, Any], now: Mapping[str, Any]) -> bool:

@@ -25,6 +25,7 @@ Kind = Literal[
     "spark",  # A Spark job failed.
     "stopped",  # The user stopped the cluster or the Spark context.
 ]
+OF_A_WORKER: tuple[Kind, ...] = ("raised", "complained", "died", "early", "timeout", "data")
 
 
 @dataclass(frozen=True)

@@ -1,18 +1,48 @@
 """Which node gets which GPUs.
 
 A GPU goes by several names: Spark's address, an index in its container, an entry of CUDA_VISIBLE_DEVICES. Only its
-UUID is the same for everyone on a host, so that is what tells two apart.
+UUID is the same for everyone, so that is what tells two apart. Hosts do not: two containers on one machine have other
+addresses. A GPU that MIG has cut into *slices* can be used only through those, and by each process only through one.
 """
 
+import re
 from collections.abc import Sequence
 
 from tfos_feed._core.messages import Offer, Sight
 
 Gpus = tuple[str, ...]  # As CUDA_VISIBLE_DEVICES takes them.
 
+_WHOLE, _SLICE = "GPU-", "MIG-"  # How UUIDs begin.
+
 
 def of_executor(sight: Sight, neighbours: Sequence[Sight] = ()) -> Gpus:
-    """The GPUs that an executor may use. Its `neighbours` are on the same host."""
+    """The GPUs and slices that an executor may use. Its `neighbours` are on the same host."""
+    names = _given(sight, neighbours)
+    return tuple(each for name in names for each in _slices(name, sight) or [name])
+
+
+def slices_in(listing: str) -> tuple[tuple[str, str], ...]:
+    """From the output of `nvidia-smi -L`, where each GPU's line is followed by those of its slices."""
+    found, gpu = [], ""
+    for uuid in re.findall(r"\(UUID: ([^)\s]+)\)", listing):
+        if uuid.startswith(_SLICE):
+            found.append((gpu, uuid))
+        else:
+            gpu = uuid
+    return tuple(found)
+
+
+def identity(name: str, host: str, sight: Sight) -> str:
+    """What everyone knows a GPU by. Without nvidia-smi, that is its name on its host."""
+    uuid = _uuid(name, sight)
+    return uuid if uuid in sight.uuids or uuid.startswith((_WHOLE, _SLICE)) else f"{name} on {host}"
+
+
+def _slices(name: str, sight: Sight) -> list[str]:
+    return [uuid for gpu, uuid in sight.slices if gpu == _uuid(name, sight)]
+
+
+def _given(sight: Sight, neighbours: Sequence[Sight]) -> Gpus:
     if sight.addresses is None:
         return sight.uuids if sight.listed is None else sight.listed
     if sight.listed is None:
@@ -33,18 +63,20 @@ def place(offers: Sequence[Offer], each: int | None, equal: bool = True) -> list
     """
     pools = [of_executor(o.sight, [n.sight for n in offers if n.host == o.host]) for o in offers]
     known_as = [
-        {name: (offer.host, _uuid(name, offer.sight)) for name in pool}
+        {name: identity(name, offer.host, offer.sight) for name in pool}
         for offer, pool in zip(offers, pools, strict=True)
     ]
     shares = [
         len(own) // sum(bool({*own.values()} & {*o.values()}) for o in known_as) if own else 0
         for own in known_as
     ]
-    taken: set[tuple[str, str]] = set()
+    if any(name.startswith(_SLICE) for pool in pools for name in pool):
+        each, shares = each and 1, [min(share, 1) for share in shares]
+    taken: set[str] = set()
     placed = []
     for offer, own, share in zip(offers, known_as, shares, strict=True):
         count = each or (min(shares) if equal else share)
-        free = [name for name, identity in own.items() if identity not in taken]
+        free = [name for name in own if own[name] not in taken]
         if len(free) < count:
             return _shortage(offer, [name for name in own if name not in free])
         placed.append(tuple(free[:count]))
@@ -52,10 +84,10 @@ def place(offers: Sequence[Offer], each: int | None, equal: bool = True) -> list
     return placed
 
 
-def can_use_nccl(workers: Sequence[tuple[str, Gpus]]) -> bool:
-    """Given each worker's host and GPUs. NCCL fails where two workers share a GPU."""
-    used = [(host, name) for host, names in workers for name in names]
-    return all(names for _, names in workers) and len(used) == len(set(used))
+def can_use_nccl(workers: Sequence[Gpus]) -> bool:
+    """Given the identities of each worker's GPUs. NCCL fails where two workers share a GPU, and on slices."""
+    used = [name for names in workers for name in names]
+    return all(workers) and len(used) == len(set(used)) and not any(n.startswith(_SLICE) for n in used)
 
 
 def _is_index(name: str, names: Sequence[str]) -> bool:
@@ -63,7 +95,10 @@ def _is_index(name: str, names: Sequence[str]) -> bool:
 
 
 def _uuid(name: str, sight: Sight) -> str:
-    return sight.uuids[int(name)] if _is_index(name, sight.uuids) else name
+    if _is_index(name, sight.uuids):
+        return sight.uuids[int(name)]
+    # CUDA takes the start of a UUID for the whole.
+    return next((uuid for uuid in sight.uuids if name.startswith(_WHOLE) and uuid.startswith(name)), name)
 
 
 def _shortage(offer: Offer, taken: list[str]) -> str:

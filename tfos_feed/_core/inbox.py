@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from tfos_feed._core.dealing import UNSTABLE
-from tfos_feed._core.messages import Totals
+from tfos_feed._core.messages import MicroBatch, Totals
 from tfos_feed._core.orders import PassOrders
 from tfos_feed.errors import DataError
 
@@ -198,14 +198,22 @@ class Inbox(PassOrders):
         before = self._logs[pass_id]
         self._logs[pass_id], self.kept[pass_id] = _Log(pass_id, before.floor, left=before.left), []
 
+    def end_micro_batch(self, pass_id: int, end: MicroBatch) -> None:
+        log = self._checked(pass_id, end.totals)
+        if not log.left:
+            log.items.append(Item(0, 0, 0, "memory", end))
+
     def seal(self, pass_id: int, totals: Totals) -> None:
+        self._checked(pass_id, totals).totals = totals
+
+    def _checked(self, pass_id: int, totals: Totals) -> _Log:
         log = self._logs[pass_id]
         if log.received != totals[self._rank]:
             raise DataError(
                 f"A worker was dealt {log.received:,} rows where {totals[self._rank]:,} were due: a partition had "
                 f"another length when Spark ran it again. {UNSTABLE}"
             )
-        log.totals = totals
+        return log
 
     def leave(self, pass_id: int) -> None:
         log = self._logs[pass_id]

@@ -34,7 +34,8 @@ def has_changed(expected: Mark, before: Mark, now: Mark) -> bool:
     """Whether a partition, on its way from one mark to the next, has turned out to differ from an earlier run."""
     if now.rows < expected.rows:
         return now.is_last
-    if before.rows < expected.rows and (now.rows, now.checksum) != (expected.rows, expected.checksum):
+    is_comparable = expected.checksum is not None and before.rows < expected.rows
+    if is_comparable and (now.rows, now.checksum) != (expected.rows, expected.checksum):
         return True
     return expected.is_last and now.rows > expected.rows
 
@@ -61,10 +62,8 @@ class Numbered:
 
     @property
     def skip(self) -> int:
-        """Each worker needs a row, even if that has been trained on."""
-        if not (self.rest and self.rest.shuffle and self.starts):
-            return 0
-        return min(self.rest.rows, max(self.starts[-1] - self.workers, 0))
+        """The places that the checkpoint has trained on."""
+        return min(self.rest.rows, self.starts[-1]) if self.rest and self.rest.shuffle and self.starts else 0
 
     @property
     def warning(self) -> str | None:

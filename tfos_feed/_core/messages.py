@@ -61,8 +61,16 @@ class Mark:
     """A partition's first rows, in brief."""
 
     rows: int = 0
-    checksum: int = 0
+    checksum: int | None = 0  # None where only the number of rows is known.
     is_last: bool = False
+
+
+@dataclass(frozen=True)
+class MicroBatch:
+    """Follows a micro-batch's last stripe."""
+
+    name: str
+    totals: Totals  # Of the stream so far.
 
 
 @dataclass(frozen=True)
@@ -106,6 +114,7 @@ class Round:
     cache: bool = False
     stream: bool = False
     extra: tuple[str, ...] = ()  # The names of its further inputs.
+    keeps_offsets: bool = False  # It is a stream, whose offsets are kept with the checkpoints.
 
     def epochs_wanted(self, as_rows: bool) -> int:
         return 1 if self.stream else self.num_epochs or (10 if as_rows else 1)
@@ -169,6 +178,7 @@ class Sight:
     addresses: tuple[str, ...] | None = None  # What Spark gave it; None if Spark does not hand out GPUs.
     listed: tuple[str, ...] | None = None  # Its CUDA_VISIBLE_DEVICES, if that is set.
     uuids: tuple[str, ...] = ()  # Of those in its container, by index.
+    slices: tuple[tuple[str, str], ...] = ()  # The UUID of each MIG slice, after that of its GPU.
 
 
 @dataclass(frozen=True)

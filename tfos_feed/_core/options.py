@@ -64,6 +64,12 @@ def batch_norm(value: Any) -> None:
         raise ValueError(f"batch_norm must be 'global' or 'local', not {value!r}.")
 
 
+def port_setting(environment: Mapping[str, str], name: str) -> str | None:
+    """Kubernetes sets NAME_PORT=tcp://... for every Service, and that is no setting of ours."""
+    text = environment.get(name)
+    return None if not text or "://" in text else text
+
+
 def port_range(name: str, text: str | None) -> range:
     """Parses "7000" or "7000-7010". Nothing means any free port."""
     first, _, last = (text or "0").partition("-")

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Protocol, cast
 
-from tfos_feed._core.messages import Round, Totals
+from tfos_feed._core.messages import MicroBatch, Round, Totals
 
 
 class PassOrders(Protocol):
@@ -16,6 +16,8 @@ class PassOrders(Protocol):
     def give_way(self, pass_id: int) -> None: ...
 
     def feeder_lost(self, pass_id: int, partition: int) -> None: ...
+
+    def end_micro_batch(self, pass_id: int, end: MicroBatch) -> None: ...
 
     def stop_run(self, run: int) -> None: ...
 

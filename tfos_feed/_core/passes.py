@@ -11,7 +11,7 @@ is out of rows. A pass that has only been looked at is closed instead.
 
 import math
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
 from tfos_feed._core.checkpoint import Rest
@@ -19,7 +19,7 @@ from tfos_feed._core.dealing import Ledger, check_enough
 from tfos_feed._core.epochs import Extent, extent
 from tfos_feed._core.inputs import Input, Numbered
 from tfos_feed._core.log import log
-from tfos_feed._core.messages import Form, Mark, Round, SeatState, Tally, Totals
+from tfos_feed._core.messages import Form, Mark, MicroBatch, Round, SeatState, Tally, Totals
 from tfos_feed._core.orders import PassOrders
 from tfos_feed.errors import DataError
 
@@ -53,6 +53,16 @@ class Pass:
     exact: bool = True
     ended: float | None = None
     numbered: Numbered | None = None
+    awaited: MicroBatch | None = (
+        None  # Of a stream: all its rows are with the nodes, and Spark waits to commit it.
+    )
+    have_had: set[int] = field(default_factory=set)  # The ranks that are through with that one.
+
+    def is_had(self, workers: int) -> bool:
+        """Whether the awaited micro-batch may be committed. `next_batch` may not come back to say so."""
+        totals = self.awaited.totals if self.awaited and self.form.as_rows else None
+        counted = {rank for rank, seat in self.seats.items() if totals and seat.tally.rows >= totals[rank]}
+        return len(self.have_had | counted) == workers
 
     def has(self, *states: SeatState) -> bool:
         return any(seat.state in states for seat in self.seats.values())
@@ -98,6 +108,13 @@ class Pass:
             and run.giving_way
             and not self.round.stream
             and (self.unfinished or set()) - set(+run.feeders)
+        )
+
+
+def _check_fed(each: Pass) -> None:
+    if each.unfinished:
+        raise DataError(
+            f"Spark calls the job done, but partition {min(each.unfinished)} was not fed to its end."
         )
 
 
@@ -191,8 +208,20 @@ class Schedule:
         assert stream.ledger
         self.stop_run(stream)
         stream.ledger.forget_partitions()
-        stream.unfinished = None
+        stream.unfinished = stream.awaited = None
         return self._start_run(stream, fresh=True)
+
+    def end_micro_batch(self, stream: Pass, name: str) -> None:
+        """Its job has succeeded."""
+        assert stream.ledger
+        _check_fed(stream)
+        stream.awaited, stream.have_had = MicroBatch(name, tuple(stream.ledger.totals)), set()
+        self._nodes.end_micro_batch(stream.id, stream.awaited)
+
+    def has_had(self, ranks: Iterable[int], micro_batch: str) -> None:
+        for each in self.live.values():
+            if each.awaited and each.awaited.name == micro_batch:
+                each.have_had.update(ranks)
 
     def partitions_left(self, run: int, count: int) -> list[int]:
         """Of an input with so many, those that the run is for."""
@@ -266,28 +295,17 @@ class Schedule:
         """Its run has succeeded."""
         assert sealed.ledger
         self.stop_run(sealed)
-        if sealed.unfinished and not sealed.round.stream:
-            raise DataError(
-                f"Spark calls the job done, but partition {min(sealed.unfinished)} was not fed to its end."
-            )
+        _check_fed(sealed)
         if (numbered := sealed.numbered) and not numbered.has_dealt(sealed.ledger.lengths):
             log.debug("Pass %d has counted %d rows, and starts over.", sealed.id, sum(sealed.ledger.lengths))
             sealed.ledger = sealed.unfinished = None
             return self._nodes.start_over(sealed.id)
         if numbered and numbered.deal.shuffle and not numbered.by_place:
             self._has_changed(sealed)
-        elif numbered and numbered.by_place and numbered.rest and numbered.skip < numbered.rest.rows:
-            self._not_exact(
-                sealed, "The epoch has fewer rows left than workers, so some are trained on again."
-            )
-        if sealed.resumes and (left := sum(sealed.ledger.totals)) < self.workers:
-            raise DataError(
-                f"The checkpoint leaves {left} rows of its epoch for {self.workers} workers. Resume it with as many "
-                "workers, and the same input, as it was made with."
-            )
         validation = sealed.form.purpose == "validation"
         what = (sealed.form.extra or "validation") if validation else "training"
-        check_enough(sum(sealed.ledger.totals), self.workers, what)
+        if not (sealed.resumes or sealed.round.stream):
+            check_enough(sum(sealed.ledger.totals), self.workers, what)
         sealed.totals, sealed.ledger = tuple(sealed.ledger.totals), None
         log.debug("Pass %d is sealed, with %s rows.", sealed.id, sealed.totals)
         self._nodes.seal(sealed.id, sealed.totals)

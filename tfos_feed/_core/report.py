@@ -40,7 +40,7 @@ def summarize(each: Pass, workers: int, now: float, not_before: float = 0.0) -> 
 
 def listed(passes: Sequence[EpochReport]) -> list[EpochReport]:
     """The epochs, and last the pass that the workers cut short, if that is how they ended."""
-    begun = [each for each in passes if each.steps]
+    begun = [each for each in passes if each.steps or each.dropped]
     return [each for each in begun if each.complete or each is begun[-1]]
 
 

@@ -30,14 +30,20 @@ class Plan:
     last: tuple[int, ...]
     dropped: int = 0
     padded: int = 0
+    micro_batch: str | None = None  # Its name, if these steps end one of a stream's, and not the pass.
 
     @property
     def steps(self) -> int:
         return self.full + len(self.last)
 
 
-def plan(totals: Sequence[int], rank: int, batch_size: int, drop_remainder: bool) -> Plan:
+def plan(
+    totals: Sequence[int], rank: int, batch_size: int, drop_remainder: bool, may_be_empty: bool = False
+) -> Plan:
+    """A micro-batch `may_be_empty` of steps, and so may what a checkpoint has left of a pass."""
     mine, fewest, most = totals[rank], min(totals), max(totals)
+    if may_be_empty and (fewest < batch_size if drop_remainder else most == 0):
+        return Plan(0, (), dropped=mine)
     if drop_remainder:
         steps = fewest // batch_size
         if steps == 0:
@@ -49,7 +55,7 @@ def plan(totals: Sequence[int], rank: int, batch_size: int, drop_remainder: bool
     steps = -(-most // batch_size)
     if fewest > (steps - 1) * batch_size:
         return Plan(steps - 1, (mine - (steps - 1) * batch_size,))
-    if batch_size == 1:
+    if batch_size == 1 or fewest == 0:
         return Plan(steps - 1, (1,), padded=most - mine)
     rest = mine - (steps - 2) * batch_size
     return Plan(steps - 2, (rest - rest // 2, rest // 2))

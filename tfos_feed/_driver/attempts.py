@@ -185,7 +185,7 @@ class Attempts:
             or failed.leases.in_use
             or cause.final
             or len(self._restarted_after) >= options.max_restarts
-            or (self.call and self.call.stream)
+            or (self.call and self.call.stream and not self.call.keeps_offsets)
         ):
             if self._restarted_after and isinstance(error, ClusterError):
                 earlier = "".join(

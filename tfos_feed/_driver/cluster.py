@@ -25,6 +25,7 @@ from tfos_feed._driver.spark import sources, streams, yarn
 from tfos_feed._driver.spark.jobs import callers_properties
 from tfos_feed._driver.storage.checkpoints import Checkpoints
 from tfos_feed._driver.storage.filesystems import Storage
+from tfos_feed._host import libc
 from tfos_feed.errors import ClusterError
 
 _STRAGGLER_SECONDS = 2.0
@@ -51,7 +52,8 @@ def start(sc: Any, map_fun: Callable[[Any, Any], Any], tf_args: Any, options: Cl
             "An earlier cluster is still open, and its nodes keep running. Call its shutdown(), or use `with`."
         )
     bind_host, host = spark.driver_hosts(sc)
-    site = Site(sc, options, program, storage, checkpoints, bind_host, host, default_fs, patience)
+    properties = callers_properties(sc)
+    site = Site(sc, options, program, storage, checkpoints, bind_host, host, default_fs, patience, properties)
     try:
         return TFCluster(site, Attempts(site, broadcasts))
     except BaseException:
@@ -62,14 +64,20 @@ def start(sc: Any, map_fun: Callable[[Any, Any], Any], tf_args: Any, options: Cl
 @atexit.register
 def _shut_down_what_is_open() -> None:
     uncaught = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
+    failure = None
     for cluster in list(_open):
         try:
             # A script that is ending with an exception does not wait for its workers.
             cluster.__exit__(None, uncaught, None)
         except Exception as error:
             log.error("%s: %s", type(error).__name__, error)
-    if uncaught:
-        yarn.fail_the_attempt(uncaught)
+            cause = cluster._attempts.coordinator.state.cause
+            if not (cause and cause.kind == "stopped"):  # That is the program's own doing.
+                failure = error
+    if failure:
+        libc.fail_at_exit()
+    if ending := uncaught or failure:
+        yarn.fail_the_attempt(ending)
 
 
 class TFCluster:
@@ -78,6 +86,7 @@ class TFCluster:
     def __init__(self, site: Site, attempts: Attempts) -> None:
         self._site, self._attempts = site, attempts
         self._thread = threading.current_thread()  # Other threads' clusters run beside it on purpose.
+        self._has_kept_offsets = False
         _open.append(self)
 
     @property
@@ -142,10 +151,17 @@ class TFCluster:
         if coordinator.feeding.round and coordinator.state.ending and not coordinator.state.cause:
             log.warning("All workers have returned already, so this train call feeds nothing.")
         properties = callers_properties(spark.context_of(self._site.sc))
-        source = source or streams.StreamSource(dataRDD)
-        attempts.feed(
-            TrainCall(source, held_out, qname, num_epochs, feed_timeout, cache, stream, properties), on_report
+        source = source or streams.of(dataRDD, self._site.checkpoints.stream_folder)
+        keeps_offsets = isinstance(source, streams.StreamSource) and source.keeps_offsets
+        if keeps_offsets and self._has_kept_offsets:
+            raise ValueError(
+                "A checkpoint_dir keeps the offsets of one stream. Give the next a cluster of its own."
+            )
+        self._has_kept_offsets |= keeps_offsets
+        call = TrainCall(
+            source, held_out, qname, num_epochs, feed_timeout, cache, stream, properties, keeps_offsets
         )
+        attempts.feed(call, on_report)
         if isinstance(source, streams.StreamSource):
             coordinator.on_end.append(source.end)
         self._wait(lambda now: stream or self._train_is_over(now, feed_timeout))

@@ -12,7 +12,7 @@ from tfos_feed._core import gpus, placement
 from tfos_feed._core.failures import Failure
 from tfos_feed._core.log import NOTICE_SECONDS, log
 from tfos_feed._core.messages import NodeSettings, Role
-from tfos_feed._core.options import port_range
+from tfos_feed._core.options import port_range, port_setting
 from tfos_feed._driver import executors
 from tfos_feed._driver.coordinator.monitor import Coordinator
 from tfos_feed._driver.spark import context as spark
@@ -25,7 +25,8 @@ _FRUITLESS_WAVES = 4
 
 
 def node_ports(env: Any) -> dict[str, str]:
-    given = {name: text for name in _NODE_PORTS if (text := env.get(name) or os.environ.get(name))}
+    settings = {name: port_setting(env, name) or port_setting(os.environ, name) for name in _NODE_PORTS}
+    given = {name: text for name, text in settings.items() if text}
     for name, text in given.items():
         port_range(name, text)
     return given

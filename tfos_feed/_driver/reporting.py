@@ -27,6 +27,7 @@ class Reporting:
 
     def update(self, coordinator: Coordinator, restarts: int) -> None:
         result, feeding, resumed = self.report, coordinator.feeding, coordinator.resumed_from
+        passes_done = resumed.passes if resumed else 0
         with coordinator.state.changed:
             for earlier, round_, kept in self._unsettled:
                 earlier.epochs = report.listed([*kept, *feeding.summaries(round_)])
@@ -34,15 +35,15 @@ class Reporting:
             passes = feeding.summaries()
             first_round = feeding.round is None or feeding.round.number == 1
         if not restarts and first_round:
-            result._first_epoch = (resumed or 0) + 1
+            result._first_epoch = passes_done + 1
         # What was trained after the checkpoint is lost, and is trained, and counted, again.
-        kept = self._earlier[: max((resumed or 0) - result._first_epoch + 1, 0)]
+        kept = self._earlier[: max(passes_done - result._first_epoch + 1, 0)]
         if coordinator.state.cause and resumed is None and not any(each.steps for each in passes):
             kept = self._earlier
         result.epochs, self._kept = report.listed([*kept, *passes]), kept
-        result.restarts, result.resumed_from = restarts, resumed
-        result.resumed_step = coordinator.resumed_step
-        unlisted = sum(bool(each.steps) for each in [*kept, *passes]) - len(result.epochs)
+        result.restarts, result.resumed_from = restarts, resumed.epoch if resumed else None
+        result.resumed_step = resumed.step if resumed else 0
+        unlisted = sum(bool(each.steps or each.dropped) for each in [*kept, *passes]) - len(result.epochs)
         if unlisted > self._unlisted:
             self._unlisted = unlisted
             log.warning("%d more passes were cut short by the workers; the report leaves them out.", unlisted)

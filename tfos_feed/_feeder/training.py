@@ -21,7 +21,7 @@ from tfos_feed._host import libc
 from tfos_feed._wire import calls, shared_memory, transport
 from tfos_feed._wire.rpc import Manager
 from tfos_feed._wire.shared_memory import Room
-from tfos_feed.errors import DataError
+from tfos_feed.errors import ClusterError, DataError
 
 _FRESH_SECONDS = 0.1  # For so long, the answer of a `put` that there is room stands for a `join`.
 _YOUNG_OBJECTS = 2000  # The default from Python 3.13 on.
@@ -54,6 +54,10 @@ def feed_arrow(
 
     _deal(route, task.current(), source)
     yield from ()
+
+
+def fail_with(cause: str) -> None:
+    raise ClusterError(cause)
 
 
 def deal_rows(route: Route, own: task.Task, form: Form, rows: Iterable[Any]) -> None:

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import shutil
 import subprocess
 from collections.abc import Mapping
 from dataclasses import replace
@@ -27,13 +26,16 @@ def _set(name: str, value: str) -> None:
     os.environ[name] = value
 
 
+def _nvidia_smi(*arguments: str) -> str:
+    with contextlib.suppress(OSError, subprocess.SubprocessError):
+        return subprocess.check_output(["nvidia-smi", *arguments], text=True, timeout=10)
+    return ""
+
+
 @cache
-def _uuids() -> tuple[str, ...]:
-    if shutil.which("nvidia-smi"):
-        with contextlib.suppress(OSError, subprocess.SubprocessError):
-            query = ["nvidia-smi", "--query-gpu=uuid", "--format=csv,noheader"]
-            return tuple(subprocess.check_output(query, text=True, timeout=10).split())
-    return ()
+def in_the_container() -> Sight:
+    uuids = _nvidia_smi("--query-gpu=uuid", "--format=csv,noheader").split()
+    return Sight(uuids=tuple(uuids), slices=gpus.slices_in(_nvidia_smi("-L")) if uuids else ())
 
 
 def sight() -> Sight:
@@ -43,7 +45,7 @@ def sight() -> Sight:
     task, text = TaskContext.get(), executors_environment().get(_VISIBLE)
     given = task.resources().get("gpu") if task else None
     listed = None if text is None else tuple(name for name in text.replace(",", " ").split() if name != "-1")
-    return Sight(tuple(given.addresses) if given else None, listed, _uuids())
+    return replace(in_the_container(), addresses=tuple(given.addresses) if given else None, listed=listed)
 
 
 def keep_to_the_task(most: int) -> None:

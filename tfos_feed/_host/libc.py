@@ -1,4 +1,4 @@
-"""Calls into Linux's C library. Elsewhere these do nothing, and process groups and sockets have to do."""
+"""Calls into Linux's C library. Elsewhere most do nothing, and process groups and sockets have to do."""
 
 import ctypes
 import os
@@ -45,3 +45,9 @@ def reuse_freed_memory(one_arena: bool = False) -> None:
     _call("mallopt", _M_TRIM_THRESHOLD, 64 << 20)
     if one_arena:
         _call("mallopt", _M_ARENA_MAX, 1)
+
+
+def fail_at_exit() -> None:
+    """Makes the exit code 1, once Python has finished. An `atexit` function of Python's has no say in it."""
+    library = ctypes.CDLL(None)
+    library["__cxa_atexit"](library._exit, ctypes.c_void_p(1), None)

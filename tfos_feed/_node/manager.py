@@ -7,6 +7,7 @@ feeder --join, put--> Inbox --get, task_done--> worker
 
 import contextlib
 import dataclasses
+import functools
 import itertools
 import math
 import os
@@ -155,6 +156,8 @@ class Node(calls.Driver, WorkOrders):
         self.services = self, self.feed, self._names, self._queues, self._scoring, memory
         self._rounds: dict[int, Round] = {}
         self._no_more_work = self._released = False
+        for name, served in self._queues.items():
+            served.has_sparks_rows = functools.partial(self._has_rows_for, name)
 
     def obey(self, order: Order) -> None:
         with self._update():
@@ -181,8 +184,10 @@ class Node(calls.Driver, WorkOrders):
 
     def is_fed(self, qname: str) -> bool:
         with self._changed:
-            fed = {self._scoring.qname, *(each.qname for each in self._rounds.values())}
-            return qname in fed or (qname == "input" and self._no_more_work)
+            return self._has_rows_for(qname) or (qname == "input" and self._no_more_work)
+
+    def _has_rows_for(self, qname: str) -> bool:
+        return qname == self._scoring.qname or any(qname == each.qname for each in self._rounds.values())
 
     def wait_for_item_or_rows(self, qname: str, seconds: float) -> None:
         with self._changed:

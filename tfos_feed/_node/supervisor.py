@@ -12,7 +12,7 @@ import psutil
 
 from tfos_feed._core.failures import WHY_LOST, Failure
 from tfos_feed._core.messages import BEAT, Address
-from tfos_feed._core.options import port_range
+from tfos_feed._core.options import port_range, port_setting
 from tfos_feed._core.orders import Order, ProcessOrders
 from tfos_feed._core.placement import tensorboard_path
 from tfos_feed._node.launch import CONNECT_SECONDS, Setup
@@ -99,7 +99,7 @@ class Supervisor(ProcessOrders):
         self._control.register(self._setup.role, address, self._local, *ports, os.getpid())
 
     def _bind(self, host: str, setting: str) -> socket.socket:
-        text = os.environ.get(setting) or self._settings.ports.get(setting)
+        text = port_setting(os.environ, setting) or self._settings.ports.get(setting)
         return transport.bind(host, port_range(setting, text), setting)
 
     def _keep_pulse(self) -> None:

@@ -3,7 +3,7 @@
 import pickle
 from typing import Any, Literal, Protocol
 
-from tfos_feed._core.checkpoint import Manifest, Moment
+from tfos_feed._core.checkpoint import Found, Manifest
 from tfos_feed._core.failures import Failure
 from tfos_feed._core.inbox import Item, Stripe
 from tfos_feed._core.messages import (
@@ -91,13 +91,13 @@ class NamedQueue(Remote, Protocol):
 
     def put_item(self, item: Payload, meaning: Failure | None) -> None: ...
 
-    def get_item(self, seconds: float) -> Payload: ...
+    def get_item(self, seconds: float, is_worker: bool) -> Payload: ...
 
     def task_done(self) -> None: ...
 
-    def join(self) -> None: ...
+    def join_items(self, is_worker: bool) -> None: ...
 
-    def qsize(self) -> int: ...
+    def size(self, is_worker: bool) -> int: ...
 
 
 class Names(Remote, Protocol):
@@ -144,13 +144,16 @@ class Progress(Remote, Protocol):
     def status(self, name: str, status: WorkerStatus) -> bool:
         """Whether the driver has asked training to stop."""
 
-    def checkpoint_to_restore(self) -> tuple[str, str, Manifest | None]:
-        """With the folder, and the fingerprint of the arguments."""
+    def checkpoints(self) -> Found | None:
+        """None without a `checkpoint_dir`."""
+
+    def resuming(self) -> None:
+        """The program goes on from the newest checkpoint, if there is one."""
 
     def may_save(self) -> None:
         """Raises if the folder is no longer this job's."""
 
-    def checkpoint_saved(self, moment: Moment) -> None: ...
+    def checkpoint_saved(self, manifest: Manifest) -> None: ...
 
 
 class Passes(Remote, Protocol):
@@ -167,6 +170,9 @@ class Passes(Remote, Protocol):
 
     def seen_of(self, pass_id: int) -> tuple[int | None, dict[int, Mark], bool]:
         """For a checkpoint: the input's partitions and marks, and whether the pass has been exact."""
+
+    def has_had(self, rank: int, micro_batch: str) -> None:
+        """Spark may commit it, as far as this worker is concerned."""
 
     def waits_for_more(self, rank: int, after: int | None) -> None: ...
 

@@ -129,9 +129,18 @@ class Channel:
         self.socket.close()
 
 
+def family_of(host: str) -> socket.AddressFamily:
+    """IPv4, unless the host has only IPv6 addresses."""
+    try:
+        families = {family for family, *_ in socket.getaddrinfo(host, 0, type=socket.SOCK_STREAM)}
+    except socket.gaierror:
+        return socket.AF_INET  # `bind` says what is wrong with the name.
+    return socket.AF_INET if socket.AF_INET in families else socket.AF_INET6
+
+
 def bind(host: str, ports: range, setting: str) -> socket.socket:
     """A socket on the first free port of a range; `setting` is the variable that changes the range."""
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    family = family_of(host)
     problem: OSError | None = None
     for port in ports:
         sock = socket.socket(family)

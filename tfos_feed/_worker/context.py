@@ -6,13 +6,12 @@ import os
 import re
 import socket
 import sys
-import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar, NoReturn
 
 from tfos_feed._core import options
-from tfos_feed._wire import file_client
 from tfos_feed._wire.frames import Payload
+from tfos_feed._worker import files
 from tfos_feed._worker.exceptions import ESTIMATOR_IS_GONE, SESSIONS_ARE_GONE
 from tfos_feed._worker.feed import DataFeed
 from tfos_feed._worker.keras import loading
@@ -95,16 +94,12 @@ class Context:
     @contextlib.contextmanager
     def output_dir(self, uri: str | os.PathLike[str]) -> Iterator[str]:
         """A local folder, whose content the chief publishes to `uri` when the block succeeds."""
-        with self._output_dir(os.fspath(uri), self.is_chief) as folder:
+        with files.output_dir(self._link, os.fspath(uri), self.is_chief) as folder:
             yield folder
 
     def input_path(self, uri: str | os.PathLike[str]) -> str:
         """A local copy of a file or folder that Spark can read. It lasts as long as the node."""
-        link = self._link
-        with link.files() as files:
-            return file_client.download(
-                files, os.fspath(uri), tempfile.mkdtemp(dir=link.setup.folder), link.tick
-            )
+        return files.download(self._link, os.fspath(uri))
 
     def report(self, values: Mapping[str, Any]) -> bool:
         """Sends a dict to the driver's `on_report`. False once the driver has stopped the training."""
@@ -131,31 +126,15 @@ class Context:
         if every_seconds is not None:
             options.seconds("every_seconds", every_seconds)
         loading.patch_keras()
-        from tfos_feed._worker.keras.checkpoint_callback import CheckpointCallback, MidEpochCallback
+        from tfos_feed._worker.keras.checkpoint_callback import CheckpointCallback
 
-        kind = MidEpochCallback if every_steps or every_seconds else CheckpointCallback
-        return kind(self, every_steps, every_seconds)
+        return CheckpointCallback(self.mgr._saver, every_steps, every_seconds)
 
     @contextlib.contextmanager
     def _saving_to(self, uri: str, publishes: bool) -> Iterator[str]:
         """For a block of our own, all of which is saving."""
-        with self._link.saving(), self._output_dir(uri, publishes) as folder:
+        with self._link.saving(), files.output_dir(self._link, uri, publishes) as folder:
             yield folder
-
-    @contextlib.contextmanager
-    def _output_dir(self, uri: str, publishes: bool) -> Iterator[str]:
-        link = self._link
-        with tempfile.TemporaryDirectory(dir=link.setup.folder) as folder, contextlib.ExitStack() as stack:
-            if publishes:
-                with link.saving():
-                    upload = stack.enter_context(
-                        file_client.upload(stack.enter_context(link.files()), uri, link.tick)
-                    )
-            yield folder
-            if publishes:
-                with link.saving(), stack.pop_all():
-                    file_client.copy_folder(folder, upload)
-            link.tick()
 
     def _strategies(self) -> "Strategies":
         loading.patch_keras()

@@ -2,6 +2,7 @@
 
 import contextlib
 import pickle
+import re
 import resource
 import sys
 import traceback
@@ -15,6 +16,10 @@ ESTIMATOR_IS_GONE = (
     "ctx.strategy().scope(), and call fit with feed.dataset()."
 )
 SESSIONS_ARE_GONE = "TensorFlow has removed sessions. Use compat.export_saved_model(model, ...)."
+USE_OUTPUT_DIR = (
+    "Write to the local folder of `with ctx.output_dir(uri) as folder:`, which goes to any of Spark's file systems "
+    "when the block ends, and read through ctx.input_path(uri). To survive a crash, use ctx.checkpoint_callback()."
+)
 
 
 def stock_strategy_exists(has_ours: bool) -> bool:
@@ -71,6 +76,8 @@ def _hints(error: BaseException, trace: str, has_our_strategy: bool) -> list[str
             "Keras 3 cannot fit under TensorFlow's own MultiWorkerMirroredStrategy. Use ctx.strategy() in its "
             "place, or Keras 2 with tf_keras and TF_USE_LEGACY_KERAS=1."
         )
+    if re.search(r"File system scheme '.*' not implemented", _message(error)):
+        hints.append(f"TensorFlow cannot open that file system. {USE_OUTPUT_DIR}")
     limit, _ = resource.getrlimit(resource.RLIMIT_AS)
     if limit != resource.RLIM_INFINITY:
         hints.append(failures.describe_memory_limit(limit))

@@ -1,5 +1,6 @@
 """The feed, as `map_fun` sees it."""
 
+import copy
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -18,18 +19,22 @@ from tfos_feed._worker.passes.position import Position
 from tfos_feed.errors import ClusterError, DataError
 
 _MOST_EMPTY_PASSES = 100_000
+_IMMUTABLE = {int, float, bool, str, bytes, type(None)}
 
 
 def _own(result: Any) -> Any:
-    if type(result) in (tuple, list) and not (
-        result and isinstance(result[0], int | float) and len(result) > 8
-    ):
-        return type(result)(map(_own, result))
-    if type(result) is dict:
+    """A copy, with arrays in place of tensors."""
+    kind = type(result)
+    if kind in _IMMUTABLE or isinstance(result, np.number):
+        return result
+    if kind is np.ndarray and not result.dtype.hasobject:
+        return result.copy()
+    if kind in (tuple, list):
+        is_flat = _IMMUTABLE.issuperset(map(type, result))
+        return kind(result if is_flat else map(_own, result))
+    if kind is dict:
         return {key: _own(value) for key, value in result.items()}
-    if hasattr(result, "numpy"):
-        return result.numpy()
-    return result.copy() if isinstance(result, np.ndarray | list) else result
+    return _own(result.numpy()) if hasattr(result, "numpy") else copy.deepcopy(result)
 
 
 class Batches:
@@ -228,7 +233,7 @@ class DataFeed(Batches):
         from tfos_feed._worker.keras import adapt
 
         self._round()
-        adapt.adapt(self._position, layers, fill_null, truncate)
+        adapt.adapt(self._position, self._node._saver.folder, layers, fill_null, truncate)
 
     def next_batch(self, batch_size: int) -> Any:
         """Up to `batch_size` rows as they were sent; with an `input_mapping`, a dict of lists."""

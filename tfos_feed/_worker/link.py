@@ -17,6 +17,7 @@ from tfos_feed._wire.transport import LinkError
 from tfos_feed._worker import exceptions
 from tfos_feed._worker.passes.stopping import CommonStop
 from tfos_feed._worker.stacks import MainThread
+from tfos_feed.errors import ClusterError
 
 
 class Link:
@@ -24,6 +25,7 @@ class Link:
         self.setup, self.name = setup, setup.name
         self.coordinator = rpc.Manager(setup.coordinator, setup.key)
         self.node = queues.Manager(setup.node, setup.key)
+        self.node._worker_pid = os.getpid()
         self.members, self.passes = (
             self.coordinator.proxy(calls.Members),
             self.coordinator.proxy(calls.Passes),
@@ -46,6 +48,8 @@ class Link:
         self.terminated = self.in_lockstep = self.has_strategy = False
         self.stepping: str | None = None  # Names a compiled function that needs the other workers.
         self.regroups = False  # A dataset has been made whose batches are not the feed's, one for one.
+        self.repeats = False  # One has been made that goes from a pass on to the next.
+        self.may_read_ahead = False  # tf.data has been handed batches, which may then wait in its buffers.
         self.before_return: list[Callable[[], object]] = []
         self._saving = 0
         self.reported: BaseException | None = None
@@ -62,12 +66,18 @@ class Link:
         with rpc.Manager(self.setup.coordinator, self.setup.key) as own:
             yield own.proxy(calls.Files)
 
+    def check_process(self) -> None:
+        """A forked child has a copy of the worker's place in the data, and would repeat rows or wait for ever."""
+        if not self.node._is_workers:
+            raise ClusterError(queues.ONLY_THE_WORKER_READS)
+
     def tick(self) -> None:
         self.progress += 1
 
     @contextlib.contextmanager
     def starving(self, pass_id: int | None = None) -> Iterator[None]:
         """Around a wait for Spark: for the rows of that pass, or for something else."""
+        self.check_process()
         self._starving[threading.get_ident()] = pass_id
         try:
             yield

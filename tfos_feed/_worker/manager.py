@@ -12,6 +12,7 @@ from concurrent import futures
 from typing import TYPE_CHECKING, Any
 
 from tfos_feed._wire import queues
+from tfos_feed._worker.checkpoints.saver import Saver
 from tfos_feed._worker.link import Link
 from tfos_feed._worker.passes.as_rows import ClusterRows
 from tfos_feed._worker.passes.position import Position
@@ -19,6 +20,8 @@ from tfos_feed.errors import DataError
 
 if TYPE_CHECKING:
     from tfos_feed._worker.keras.strategy import Strategies
+
+_JOIN_SECONDS = 0.02  # Between two looks.
 
 
 class WorkerManager(queues.Manager):
@@ -28,9 +31,10 @@ class WorkerManager(queues.Manager):
         super().__init__(link.setup.node, link.setup.key)
         self._link, self._strategies = link, strategies
         self._position = Position(link)
+        self._saver = Saver(self._position)
         self._rows = ClusterRows(self._position)
         self._queues: dict[str, _FedQueue] = {}
-        self._home = os.getpid()
+        self._worker_pid = os.getpid()
         self.set("state", "running")
 
     def get_queue(self, name: str) -> queues.Queue | None:
@@ -54,7 +58,7 @@ class _FedQueue(queues.Queue):
         self._undone = 0  # What `get` has given that the node knows nothing of.
 
     def get(self, block: bool = True, timeout: float | None = None) -> Any:
-        if os.getpid() != self._mgr._home:
+        if not self._mgr._is_workers:
             return super().get(block, timeout)
         seconds = queues.seconds_to_wait(block, timeout)
         deadline = time.monotonic() + seconds
@@ -100,8 +104,24 @@ class _FedQueue(queues.Queue):
             else:
                 super().task_done()
 
+    def join(self) -> None:
+        """Waits until all rows of the `train` call have been read, and each one from `get` has had its `task_done`."""
+        while self._mgr._is_workers:
+            with self._lock:
+                if not self._undone:
+                    if not self._rows.more_may_come(self._name):
+                        break
+                    # A reader that has had the last row may never ask for the end.
+                    is_idle = self._is_read and not self._rows.at_hand(self._name)
+                    if is_idle and not self._rows.is_scoring:
+                        self._fetch()
+            time.sleep(_JOIN_SECONDS)
+        super().join()
+
     def qsize(self) -> int:
         """Rows that are still to come count as one, as does the None after them."""
+        if not self._mgr._is_workers:
+            return super().qsize()
         is_fed = not self._has_ended and self._driver.is_fed(self._name)
         return super().qsize() + (max(self._rows.at_hand(self._name), 1) if is_fed else 0)
 

@@ -34,6 +34,7 @@ class TrainCall:
     cache: bool = False
     stream: bool = False
     properties: Any = None
+    keeps_offsets: bool = False
     facts: dict[str, Any] = field(default_factory=dict)  # "count" and "columns", once asked for.
 
 
@@ -42,12 +43,12 @@ class Feeding(calls.Passes):
         self._state, self._sc = state, sc
         cursor, rest = (checkpoint.cursor, checkpoint.rest) if checkpoint else (0, None)
         self.schedule = Schedule(state.options.workers, state.tell_workers, cursor, rest)
-        self.runs = Runs(state, sc, self.schedule)
+        self.runs = Runs(state, sc, self.schedule, checkpoint.micro_batch if checkpoint else None)
         self.route: Route | None = None
         self.round: Round | None = None
         self.began = 0.0
         self.resumed = 0  # Epochs of the first round that a checkpoint stands for.
-        self.repeats_rows = False  # It was made in mid-epoch, and does not know which rows its steps had.
+        self.repeats_rows = False  # It was made inside a pass, which starts over.
         self.jobs: list[Job] = []
         self._calls: dict[int, tuple[Round, TrainCall]] = {}
         self._asked: dict[tuple[int, calls.Fact], Job | None] = {}  # By round.
@@ -65,7 +66,9 @@ class Feeding(calls.Passes):
         with self._state.changed:
             number = self.round.number + 1 if self.round else 1
             extra = tuple(name for name in call.held_out if name is not None)
-            self.round = Round(number, call.qname, call.num_epochs, call.cache, call.stream, extra)
+            self.round = Round(
+                number, call.qname, call.num_epochs, call.cache, call.stream, extra, call.keeps_offsets
+            )
             self._calls[number] = self.round, call
             self.began, self._streamed = self._state.now(), False
             self._state.tell_workers().round(self.round)
@@ -123,7 +126,7 @@ class Feeding(calls.Passes):
             opened = self.schedule.open(rank, round_, form, floor, self._state.now())
             if round_.stream and self._streamed and not opened.run and not opened.totals:
                 raise DataError("A stream is one pass, in one form, and that pass has been opened already.")
-            if self.repeats_rows and not (self.schedule.history or round_.stream):
+            if self.repeats_rows and not self.schedule.history:
                 opened.exact = False
             self._as_rows = form.as_rows
             self.advance()
@@ -168,6 +171,11 @@ class Feeding(calls.Passes):
             if not (found and found.numbered):
                 return None, {}, False
             return found.numbered.input.partitions, dict(found.numbered.input.marks), found.exact
+
+    def has_had(self, rank: int, micro_batch: str) -> None:
+        with self._state.changed:
+            self.schedule.has_had([rank], micro_batch)
+            self._state.changed.notify_all()
 
     def waits_for_more(self, rank: int, after: int | None) -> None:
         with self._state.changed:

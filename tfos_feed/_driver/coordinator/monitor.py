@@ -19,11 +19,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from tfos_feed._core import failures, placement
-from tfos_feed._core.checkpoint import Manifest, Moment
+from tfos_feed._core.checkpoint import Found, Manifest
 from tfos_feed._core.failures import Failure
 from tfos_feed._core.log import log
 from tfos_feed._core.messages import Briefing, Role, Route, WorkerStatus
-from tfos_feed._core.options import ClusterOptions, port_range
+from tfos_feed._core.options import ClusterOptions, port_range, port_setting
 from tfos_feed._driver import exceptions
 from tfos_feed._driver.coordinator.feeding import Feeding
 from tfos_feed._driver.coordinator.gathers import Gathers
@@ -33,6 +33,8 @@ from tfos_feed._driver.coordinator.reports import Reports
 from tfos_feed._driver.coordinator.state import Node, Stage, State
 from tfos_feed._driver.coordinator.watchdog import Watchdog
 from tfos_feed._driver.spark import context as spark
+from tfos_feed._driver.spark import sources
+from tfos_feed._driver.spark.jobs import Job
 from tfos_feed._driver.storage.checkpoints import Checkpoints
 from tfos_feed._driver.storage.file_server import FileServer
 from tfos_feed._driver.storage.filesystems import Storage
@@ -42,6 +44,7 @@ from tfos_feed.errors import StartupError
 
 _TICK = 0.1
 _TASK_FAILS_SECONDS = 0.8  # For a feed task to fail with the cause, before its job is cancelled.
+_SLOT_SECONDS = 3.0  # For a task of its own to do so. Other jobs may hold every slot.
 _STOP_SECONDS = 12.0
 _SCALARS_SECONDS = 2.0
 
@@ -59,10 +62,11 @@ class Site:
     host: str = "127.0.0.1"
     default_fs: str = "file://"
     patience: float = 60.0
+    properties: Any = None  # Spark's, of the thread that started the cluster.
 
 
 def listen(bind_host: str, host: str, key: bytes, *services: object) -> tuple[Manager, tuple[str, int]]:
-    ports = port_range("TFOS_SERVER_PORT", os.environ.get("TFOS_SERVER_PORT"))
+    ports = port_range("TFOS_SERVER_PORT", port_setting(os.environ, "TFOS_SERVER_PORT"))
     try:
         listener = transport.bind(bind_host, ports, "TFOS_SERVER_HOST and TFOS_SERVER_PORT")
     except OSError as error:
@@ -78,13 +82,12 @@ class Coordinator(calls.Progress):
         self.key = secrets.token_bytes(32)
         self.state = state = State(site.options, site.patience)
         self.feeding = Feeding(state, site.sc, checkpoint)
-        self._entropy = secrets.randbits(64)
+        self._entropy = (checkpoint and checkpoint.entropy) or secrets.randbits(64)
         self.members = Members(state, self._brief, self.feeding.done)
         self.leases = Leases(state)
         self.reports = Reports(state)
         self.watchdog = Watchdog(state, self.feeding, self.leases, self.reports)
-        self.resumed_from: int | None = None
-        self.resumed_step = 0
+        self.resumed_from: Manifest | None = None
         self._grace = 0.0  # For an evaluator, after the workers have returned.
         self.on_end: list[Callable[[], object]] = []
         self._scalars = (state.now(), 0, 0.0)
@@ -166,20 +169,24 @@ class Coordinator(calls.Progress):
                 self.feeding.note(node.role.rank, status)
             return self.reports.stop
 
-    def checkpoint_to_restore(self) -> tuple[str, str, Manifest | None]:
+    def checkpoints(self) -> Found | None:
+        return self.site.checkpoints.found(self._checkpoint)
+
+    def resuming(self) -> None:
         with self.state.changed:
-            place = self.site.checkpoints.place()
             if self._checkpoint:
-                self.feeding.resumed = self.resumed_from = self._checkpoint.epoch
-                self.resumed_step = self._checkpoint.step
-                self.feeding.repeats_rows = self.resumed_step > 0 and self._checkpoint.rest is None
-            return *place, self._checkpoint
+                self.resumed_from = self._checkpoint
+                self.feeding.resumed = self._checkpoint.passes
+                self.feeding.repeats_rows = self._checkpoint.starts_over
 
     def may_save(self) -> None:
         self.site.checkpoints.check_claim()
 
-    def checkpoint_saved(self, moment: Moment) -> None:
-        self.site.checkpoints.prune(moment)
+    def checkpoint_saved(self, manifest: Manifest) -> None:
+        if manifest.micro_batch:
+            for rank in range(self.site.options.workers):
+                self.feeding.has_had(rank, manifest.micro_batch)
+        self.site.checkpoints.prune(manifest)
 
     def _monitor(self) -> None:
         state = self.state
@@ -240,6 +247,7 @@ class Coordinator(calls.Progress):
         with state.changed:
             self._send_scalars(self.state.now(), last=True)
             state.move_to(Stage.ENDING)
+            is_scoring = bool(self.leases.active)
             if state.cause and state.cause.kind != "stopped":
                 state.tell_workers().fail(exceptions.for_tasks(state.cause))
                 state.wait(
@@ -255,6 +263,8 @@ class Coordinator(calls.Progress):
             state.wait(lambda: all(job.done.is_set() for job in jobs), _TASK_FAILS_SECONDS)
             for node in state.nodes.values():
                 state.tell(node).stop(node.returned and state.cause is None)
+            if not is_scoring:
+                self._fail_a_task(jobs)
             # A silent node's keeper gives up on it at the same time as we do, or it is out of reach.
             silent = any(self.state.now() - node.last_beat > state.patience for node in state.nodes.values())
             state.wait(
@@ -265,6 +275,22 @@ class Coordinator(calls.Progress):
                 _STOP_SECONDS / 4 if silent else _STOP_SECONDS,
             )
             state.wait(lambda: all(job.done.is_set() for job in jobs), _STOP_SECONDS / 4)
+
+    def _fail_a_task(self, jobs: list[Job]) -> None:
+        """So that Spark shows a worker's failure, also where no feeder was dealing."""
+        cause, sc, call = self.state.cause, self.site.sc, self.feeding.call
+        if not (sc and cause and cause.kind in failures.OF_A_WORKER):
+            return
+        text = exceptions.for_tasks(cause)
+        if any(text.partition("\n")[0] in job.error_text for job in jobs):
+            return
+        properties = call.properties if call else self.site.properties
+        job = Job(
+            sc, properties, "a worker has failed", lambda _: sources.fail_a_task(sc, text), self.state.changed
+        )
+        jobs.append(job)
+        self.state.wait(job.done.is_set, _SLOT_SECONDS)
+        job.cancel(grace=0)
 
     def _send_scalars(self, now: float, last: bool = False) -> None:
         then, rows_before, waited_before = self._scalars

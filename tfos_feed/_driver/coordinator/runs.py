@@ -9,10 +9,11 @@ from typing import Any
 
 from tfos_feed._core.failures import Failure
 from tfos_feed._core.log import log
-from tfos_feed._core.messages import Mark, Route, Terms
+from tfos_feed._core.messages import BEAT, Mark, Route, Terms
 from tfos_feed._core.passes import Pass, Schedule
 from tfos_feed._driver.coordinator.state import State
 from tfos_feed._driver.spark import context as spark
+from tfos_feed._driver.spark import sources
 from tfos_feed._driver.spark.jobs import GRACE_SECONDS, Job
 from tfos_feed._driver.spark.sources import FeedTask, Source
 from tfos_feed._wire import calls
@@ -21,10 +22,40 @@ from tfos_feed._wire.rpc import Caller, caller
 _LOOK_SECONDS = 0.15  # A stage that has no task at two looks in a row is waiting for a slot.
 
 
+@dataclasses.dataclass
+class _MicroBatches(sources.MicroBatches):
+    state: State
+    schedule: Schedule
+    stream: Pass
+    saved: str | None
+
+    def begin(self) -> int | None:
+        with self.state.changed:
+            return self.schedule.next_micro_batch(self.stream) if self.stream.run else None
+
+    def end(self, name: str) -> bool:
+        with self.state.changed:
+            if self.stream.run:
+                self.schedule.end_micro_batch(self.stream, name)
+            return self.stream.run is not None
+
+    def wait_until_had(self, gives_up: Callable[[], bool]) -> bool:
+        def is_had() -> bool:
+            return self.stream.is_had(self.schedule.workers)
+
+        while True:
+            with self.state.changed:
+                if self.state.wait(lambda: is_had() or self.stream.has("left") or not self.stream.run, BEAT):
+                    return is_had()
+            if gives_up():
+                return False
+
+
 class Runs(calls.Dealing):
     """Call the methods that are not for feeders with the lock held."""
 
-    def __init__(self, state: State, sc: Any, schedule: Schedule) -> None:
+    def __init__(self, state: State, sc: Any, schedule: Schedule, saved_micro_batch: str | None) -> None:
+        self._saved_micro_batch = saved_micro_batch
         self._state, self._sc, self._schedule = state, sc, schedule
         self._jobs: dict[int, Job] = {}  # By pass.
         # Passes whose feeders wait for room while another job waits for their task slots.
@@ -39,7 +70,8 @@ class Runs(calls.Dealing):
 
     def any_flowing(self) -> bool:
         """Such a run will soon end, or be held."""
-        return not all(map(self.held, self._schedule.running.values()))
+        workers, running = self._schedule.workers, self._schedule.running.values()
+        return not all(self.held(each) or (each.awaited and not each.is_had(workers)) for each in running)
 
     def stuck_in_the_way(self) -> set[int]:
         """The passes that cannot give way, as a node has spilled all that it may."""
@@ -70,12 +102,9 @@ class Runs(calls.Dealing):
             with state.changed:
                 return schedule.partitions_left(run, count)
 
-        def next_run() -> int | None:
-            with state.changed:
-                return schedule.next_micro_batch(each) if each.run else None
-
         form = dataclasses.replace(each.form, deal=None)  # One planned job serves every way of dealing.
-        job = launch(lambda job: source.feed(FeedTask(route, form, run, job, partitions_left, next_run)))
+        stream = _MicroBatches(state, schedule, each, self._saved_micro_batch)
+        job = launch(lambda job: source.feed(FeedTask(route, form, run, job, partitions_left, stream)))
         self._jobs[each.id] = job
         if self._sc:
             threading.Thread(target=self._watch, args=(each, job), name="tfos_feed run", daemon=True).start()

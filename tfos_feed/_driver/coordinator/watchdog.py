@@ -20,6 +20,10 @@ _STALE_SECONDS = 2.0
 _LONG_OP_SECONDS = 600.0
 _AFTER_A_PAUSE_SECONDS = 5.0
 _SAVING_FACTOR = 10  # Saving through `ctx` is progress, for at most this many feed timeouts.
+_A_STREAM_WAITS = (
+    " A stream with checkpoints gives its next micro-batch only when this one has been saved: a loop of your own has "
+    "to call step() after each batch."
+)
 
 
 class Watchdog:
@@ -133,7 +137,8 @@ class Watchdog:
             self.time_out(
                 f"Timeout while feeding epoch {feeding.epochs_done() + 1}: no worker has taken a row for "
                 f"{call.feed_timeout:g} s.",
-                "If one step can really take this long, raise feed_timeout.",
+                "If one step can really take this long, raise feed_timeout."
+                + (_A_STREAM_WAITS if call.keeps_offsets else ""),
             )
         elif quiet > NOTICE_SECONDS and stalls.is_deadlock(sights, NOTICE_SECONDS):
             self._state.fail(Failure("data", f"The workers are waiting for one another.\n{self.describe()}"))

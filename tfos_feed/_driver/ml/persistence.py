@@ -23,8 +23,10 @@ from pyspark.ml.util import (
     MLWriter,
 )
 
+from tfos_feed._core import listing
 from tfos_feed._driver.ml.params import add_param
 from tfos_feed._driver.spark import context as spark
+from tfos_feed._driver.storage.filesystems import Storage
 
 FORMAT = 2  # The newest. Only a fitted model of `tfos_feed.ml` needs it.
 # A pickled `train_fn` names the private modules that defined our public names in the release that saved it.
@@ -73,6 +75,28 @@ class Saved(MLReadable[Any], MLWritable):
         return _Reader(cls)
 
 
+def _check_that_spark_can_load(session: Any, path: str) -> None:
+    """A Pipeline or a tuner saves its stages below its own metadata, and Spark reads all those as globs."""
+    files, full = Storage(session).resolve(path)
+    around = (full.rsplit("/", levels)[0] for levels in (1, 2))
+    special = "[]{}*?\\," if session.version.startswith("3.") else "[]{}*?\\"
+    if set(special) & set(full) and any(files.stat(f"{each}/metadata/_SUCCESS") for each in around):
+        raise ValueError(
+            f"Spark would read {full} as a pattern when it loads the pipeline, and might load another one. Choose a "
+            f"path with none of the characters {' '.join(special)}"
+        )
+
+
+def _metadata(session: Any, path: str) -> dict[str, Any]:
+    """Not by Spark's reader, which takes the path for a glob."""
+    storage = Storage(session)
+    files, folder = storage.resolve(f"{path}/metadata")
+    for relative, entry in storage.walk(folder):
+        if entry.size and not (entry.is_folder or listing.is_hidden(entry.name)):
+            return dict(json.loads(b"".join(files.read(folder + relative))))
+    raise FileNotFoundError(f"There is no saved stage in {path}: its metadata is empty.")
+
+
 class _Writer(MLWriter):
     def __init__(self, stage: Any) -> None:
         super().__init__()
@@ -84,6 +108,7 @@ class _Writer(MLWriter):
 
     def saveImpl(self, path: str) -> None:
         stage = self._stage
+        _check_that_spark_can_load(self.sparkSession, path)
         given = {param.name: stage.getOrDefault(param) for param in stage.params if stage.isSet(param)}
         plain = {name: value for name, value in given.items() if value is not None and _is_json(value)}
         more = {
@@ -107,8 +132,10 @@ class _Reader(MLReader[Any]):
         self._kind = kind
 
     def load(self, path: str) -> Params:
-        kind, sc = self._kind, spark.context_of(self.sparkSession)
-        metadata = DefaultParamsReader.loadMetadata(path, sc, f"{kind.__module__}.{kind.__name__}")
+        kind = self._kind
+        metadata = _metadata(self.sparkSession, path)
+        if metadata["class"] != (name := f"{kind.__module__}.{kind.__name__}"):
+            raise ValueError(f"The stage in {path} is a {metadata['class']}, and no {name}.")
         if (version := metadata["tfosFeed"].pop("format")) > FORMAT:
             raise ValueError(
                 f"The stage in {path} has format {version}, and this tfos_feed reads up to {FORMAT}."

@@ -2,13 +2,16 @@
 
 import os
 import re
+import socket
 import sys
 import time
 from typing import Any
 
 from tfos_feed._core import options
+from tfos_feed._wire import transport
 
 EXECUTOR_SECONDS = 60.0  # How long we wait for executors that were asked for, before we make do.
+_EVERY_IPV4, _EVERY_IPV6 = "0.0.0.0", "::"
 
 
 def context_of(sc: Any) -> Any:
@@ -106,17 +109,16 @@ def driver_hosts(sc: Any) -> tuple[str, str]:
     if is_on_one_host(sc) and not chosen:
         return "127.0.0.1", "127.0.0.1"
     host = (chosen or setting(sc, "spark.driver.host") or "").strip("[]")
+    if chosen and _is_local(host):
+        return host, host
     # A chosen host may be a name for this one from outside, such as a NAT's.
-    return "0.0.0.0" if chosen and not _is_local(host) else host if chosen else _bind_address(sc, host), host
-
-
-def _bind_address(sc: Any, host: str) -> str:
-    return (setting(sc, "spark.driver.bindAddress") or host).strip("[]")
+    bound = _EVERY_IPV4 if chosen else (setting(sc, "spark.driver.bindAddress") or host).strip("[]")
+    if bound == _EVERY_IPV4 and transport.family_of(host) == socket.AF_INET6:
+        return _EVERY_IPV6, host  # To Java, 0.0.0.0 means those too.
+    return bound, host
 
 
 def _is_local(host: str) -> bool:
-    from tfos_feed._wire import transport
-
     try:
         transport.bind(host, range(1), "").close()
     except OSError:

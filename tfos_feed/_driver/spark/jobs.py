@@ -6,6 +6,8 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
+from tfos_feed._driver.spark.pinning import own_jvm_thread
+
 # Feeders return at once when told to. Cancelling is for the tasks that have yet to start, and it is noisy.
 GRACE_SECONDS = 0.3
 
@@ -41,11 +43,12 @@ class Job:
 
     def _run(self, properties: Any, description: str, work: Callable[["Job"], Any]) -> None:
         try:
-            if self._sc:
-                self._sc._jsc.sc().setLocalProperties(properties.clone())
-                self._sc.addJobTag(self.tag)
-                self._sc.setJobDescription(f"tfos_feed: {description}")
-            self.value = work(self)
+            with own_jvm_thread(self._sc) if self._sc else contextlib.nullcontext():
+                if self._sc:
+                    self._sc._jsc.sc().setLocalProperties(properties.clone())
+                    self._sc.addJobTag(self.tag)
+                    self._sc.setJobDescription(f"tfos_feed: {description}")
+                self.value = work(self)
         except Exception as error:
             self.error = error
             with contextlib.suppress(Exception):  # Py4J asks the JVM for the text, and that may be gone.

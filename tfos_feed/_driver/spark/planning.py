@@ -6,7 +6,6 @@ from typing import Any
 
 _SETTING = "spark.sql.execution.arrow.maxBytesPerBatch"  # From Spark 4 on.
 # Spark doubles its buffers, and a batch runs over by a row, so this is a little less than a power of two.
-# A checkpoint's marks lie between batches: with other cuts, it takes its input for changed.
 _BATCH_BYTES = 1950 << 10
 _COLUMNS = 8  # Each column of a batch has a fixed cost, so for every so many a batch gets those bytes again.
 

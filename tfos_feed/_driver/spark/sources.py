@@ -12,6 +12,19 @@ from tfos_feed._driver.spark import attributes, planning
 from tfos_feed._driver.spark.jobs import Job
 
 
+class MicroBatches(Protocol):
+    saved: str | None  # The name of the last one that the checkpoint has trained on.
+
+    def begin(self) -> int | None:
+        """The next one's run, or None once the pass is closed."""
+
+    def end(self, name: str) -> bool:
+        """Its job has succeeded. False once the pass is closed."""
+
+    def wait_until_had(self, gives_up: Callable[[], bool]) -> bool:
+        """False if it must not be committed, as when a worker has left the pass before its end."""
+
+
 @dataclass(frozen=True)
 class FeedTask:
     route: Route
@@ -19,7 +32,7 @@ class FeedTask:
     run: int
     job: Job
     partitions_left: Callable[[int, int], list[int]]  # Of a run, given how many the input has.
-    next_run: Callable[[], int | None]  # For a stream's next micro-batch; None once the pass is closed.
+    micro_batches: MicroBatches  # For a stream.
 
 
 class Source(Protocol):
@@ -128,6 +141,12 @@ class FrameSource:
             .mapInArrow(scoring, "results binary")
             .rdd.flatMap(open_results)
         )
+
+
+def fail_a_task(sc: Any, cause: str) -> None:
+    from tfos_feed._feeder.training import fail_with
+
+    sc.parallelize([cause], 1).foreach(fail_with)
 
 
 def _binary_type(session: Any) -> type:

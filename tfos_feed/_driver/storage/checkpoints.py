@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 from tfos_feed._core import checkpoint
-from tfos_feed._core.checkpoint import Manifest, Moment
+from tfos_feed._core.checkpoint import Found, Manifest, Moment
 from tfos_feed._core.log import log
 from tfos_feed._driver.storage.claim import Claim
 from tfos_feed._driver.storage.filesystems import ChecksumError, Storage
@@ -39,6 +39,7 @@ class Checkpoints:
         self, storage: Storage, uri: str | None, tf_args: Any = None, resume: bool | None = None
     ) -> None:
         self._storage, self._uri = storage, uri
+        self._finished_at: Moment | None = None  # The last checkpoint of an earlier run that ended well.
         if uri is None:
             return
         check_writable(storage, uri, "checkpoint_dir")
@@ -52,10 +53,13 @@ class Checkpoints:
             self.release()
             raise
 
-    def place(self) -> tuple[str, str]:
-        if self._uri is None:
-            raise ValueError("ctx.checkpoint_callback() needs TFCluster.run(..., checkpoint_dir=...).")
-        return self._root, self._arguments
+    def found(self, newest: Manifest | None) -> Found | None:
+        has_finished = newest is not None and newest.moment == self._finished_at
+        return None if self._uri is None else Found(self._root, self._arguments, newest, has_finished)
+
+    @property
+    def stream_folder(self) -> str | None:
+        return None if self._uri is None else f"{self._root}/{checkpoint.STREAM}"
 
     def check_claim(self) -> None:
         self._claim.check()
@@ -77,8 +81,8 @@ class Checkpoints:
             )
         return None
 
-    def prune(self, saved: Moment) -> None:
-        for moment in [moment for moment in self._moments() if moment <= saved][checkpoint.KEEP :]:
+    def prune(self, saved: Manifest) -> None:
+        for moment in checkpoint.to_delete(self._moments(), saved):
             self._files.delete(self._folder(moment))
 
     def mark_finished(self) -> None:
@@ -91,6 +95,7 @@ class Checkpoints:
 
     def _take_over(self, resume: bool | None) -> None:
         finished, attempt = f"{self._root}/{checkpoint.FINISHED}", f"{self._root}/{checkpoint.ATTEMPT}"
+        stream = f"{self._root}/{checkpoint.STREAM}"
         ids = self._storage.application_attempt
         now = ids and {"application": ids[0], "attempt": ids[1], "call": _calls[self._root]}
         with contextlib.suppress(*_DAMAGE, ValueError):
@@ -102,12 +107,15 @@ class Checkpoints:
                 return
         if resume is None and self._moments():
             manifests = filter(None, map(self._manifest, self._moments()))
-            if self._files.stat(finished):
+            if self._files.stat(finished) and not self._files.stat(stream):
                 self._refuse("a run that has finished")
             if next((each.arguments for each in manifests), self._arguments) != self._arguments:
                 self._refuse("a run with other tf_args")
-        for moment in self._moments() if resume is False else []:
-            self._files.delete(self._folder(moment))
+        if resume is False:
+            for folder in [stream, *map(self._folder, self._moments())]:
+                self._files.delete(folder)
+        if self._files.stat(finished):
+            self._finished_at = next(iter(self._moments()), None)
         self._files.delete(finished)
         self._files.delete(attempt)
         if now:

@@ -10,8 +10,10 @@ import json
 import os
 import secrets
 import socket
+import sys
 import threading
 import time
+from pathlib import Path
 
 import psutil
 
@@ -82,7 +84,7 @@ class Claim:
         )
 
     def _write(self) -> None:
-        holder = {"host": socket.gethostname(), "pid": os.getpid()}
+        holder = {"host": socket.gethostname(), "pid": os.getpid(), "pid_space": _pid_space()}
         with self._files.writer(f"{self._root}/{self._name}") as write:
             write(json.dumps({"format": checkpoint.FORMAT, **holder, "beat": next(self._beats)}).encode())
 
@@ -99,10 +101,18 @@ def _holder(text: bytes) -> dict[str, object]:
     return {"host": "?", "pid": "?"}
 
 
+def _pid_space() -> str:
+    """Where a pid means one process. Two containers may have one host name, and each has pids of its own."""
+    if sys.platform != "linux":
+        return socket.gethostname()
+    boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    return f"{boot} {os.readlink('/proc/self/ns/pid')}"
+
+
 def _is_known_dead(text: bytes) -> bool:
-    """Its process was on this host, so there is no need to wait."""
+    """Its process would be in sight from here, so there is no need to wait."""
     holder = _holder(text)
-    if holder["host"] != socket.gethostname():
+    if holder.get("pid_space") != _pid_space():
         return False
     try:
         return psutil.Process(int(str(holder["pid"]))).status() == psutil.STATUS_ZOMBIE

@@ -205,7 +205,14 @@ class Storage:
         return found
 
     def matches(self, patterns: str) -> list[str]:
-        """The full paths that globs stand for, with commas between them, as Hadoop's input formats read them."""
+        """The full paths that globs stand for, with commas between them, as Hadoop's input formats read them.
+
+        A path that exists stands for itself, whatever its characters.
+        """
+        with contextlib.suppress(OSError):  # A list of paths may be no valid path.
+            files, path = self.resolve(patterns)
+            if files.stat(path):
+                return [path]
         hadoop, settings = self._sc._jvm.org.apache.hadoop, spark.hadoop_settings(self._sc, self._session)
         found: list[str] = []
         with _as_os_error(patterns):

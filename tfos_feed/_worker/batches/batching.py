@@ -1,7 +1,7 @@
 """Blocks of rows to batches. Whole arrays move; no code here touches a single row."""
 
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from operator import itemgetter
 from typing import Any, NamedTuple
 
@@ -28,6 +28,12 @@ class Batch(NamedTuple):
     def block(self) -> Block:
         size = len(self.bundle[0]) // self.among
         return [column[self.number * size : (self.number + 1) * size] for column in self.bundle]
+
+
+class Bundle(NamedTuple):
+    block: Block
+    among: int  # Its number of batches.
+    plan: Plan | None = None  # It comes with the last batch, which is a bundle of its own.
 
 
 def made_by(make: Callable[[Block, int], Iterator[Any]], batches: Iterable[Batch]) -> Iterator[Any]:
@@ -62,8 +68,8 @@ def bundles(
     drop_remainder: bool,
     plan: Callable[[], Plan],
     batch_bytes: Callable[[Block], int],
-) -> Iterator[tuple[Block, int, Plan | None]]:
-    """Each with its number of batches. The last batch comes alone, with the plan, which is asked for at the end."""
+) -> Generator[Bundle, None, list[Block]]:
+    """The plan is asked for at the end. Returns the rows that it has dropped."""
     waiting: deque[Block] = deque()
     start = received = handed = 0
 
@@ -92,7 +98,7 @@ def bundles(
                 )
                 count = min(count, most)
             handed += count
-            yield take(count * batch_size), count, None
+            yield Bundle(take(count * batch_size), count)
         if len(waiting) == 1:
             waiting[0], start = [column[start:] for column in waiting[0]], 0
         if waiting:
@@ -102,4 +108,6 @@ def bundles(
         waiting.append([column[-1:].copy() for column in waiting[-1]])
     counts = [batch_size] * (final.full - handed) + list(final.last)
     for number, size in enumerate(counts, 1):
-        yield take(size), 1, final if number == len(counts) else None
+        yield Bundle(take(size), 1, final if number == len(counts) else None)
+    left = sum(len(block[0]) for block in waiting) - start
+    return [take(left)] if left and drop_remainder else []

@@ -1,68 +1,80 @@
-"""Writes checkpoints. One in mid-epoch is written behind the training, and needs every worker's place."""
+"""Writes checkpoints. All workers take part: each tells its place in the rows, and what state is its own."""
 
 import contextlib
 import hashlib
+import pickle
+import random
 import threading
-from collections.abc import Callable, Iterator
-from dataclasses import replace
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from functools import reduce
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from tfos_feed._core import checkpoint, order, row_sets
-from tfos_feed._core.checkpoint import Manifest, Rest, StorageError
+from tfos_feed._core.checkpoint import Manifest, Moment, Rest
 from tfos_feed._core.row_sets import RowSet
+from tfos_feed._worker import files
+from tfos_feed._worker.checkpoints import items
+from tfos_feed._worker.checkpoints.folder import Folder, storage_errors
+from tfos_feed._worker.checkpoints.items import Items
 from tfos_feed._worker.passes.position import Position
 from tfos_feed._worker.passes.trail import Place
 
-Values = Callable[[], dict[str, np.ndarray]]
+
+@dataclass(frozen=True)
+class Snapshot:
+    """How to copy the state of a training."""
+
+    shared: Callable[[], Items]  # The same on all workers, so only the chief is asked.
+    own: Callable[[], Items]
 
 
-@contextlib.contextmanager
-def storage_errors(what: str) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        if not checkpoint.may_pass(error):
-            raise
-        raise StorageError(f"Cannot {what}: {error}") from error
+def own_items(stored: Items, rank: int) -> Items:
+    """What `Snapshot.own` gave on that rank. A worker that has joined since gets the chief's."""
+    everyones = stored.get("workers") or [{}]
+    return everyones[0] | (everyones[rank] if rank < len(everyones) else {})
+
+
+def put_back_random_state(stored: Items, rank: int) -> None:
+    if rank < len(states := stored.get("random", [])):
+        random.setstate(states[rank]["python"])
+        np.random.set_state(states[rank]["numpy"])
 
 
 class Saver:
-    def __init__(
-        self, position: Position, root: str, arguments: str, saving_to: Callable[[str, bool], Any]
-    ) -> None:
-        self._position, self._link = position, position.link
-        self._root, self._arguments, self._saving_to = root, arguments, saving_to
+    def __init__(self, position: Position) -> None:
+        self.position, self.folder, self._link = position, Folder(position.link), position.link
         self._behind: threading.Thread | None = None
         self._done: RowSet = {}  # Of all workers, in the pass of the last checkpoint.
         self._link.before_return.append(self.wait)
 
-    def after_epoch(self, epoch: int, values: Values) -> None:
+    def save(self, moment: Moment, snapshot: Snapshot, in_a_pass: bool, knows_rows: bool = True) -> None:
+        """Every worker calls it after the same step. It returns when the chief has a copy of the state."""
+        link, folder = self._link, self.folder
+        if link.rank is None:
+            return
         self.wait()
-        position = self._position
-        if self._writes():
-            with self._link.saving():
-                self._write(values(), Manifest(epoch, "", "", position.cursor, max(epoch, position.epoch)))
-
-    def in_epoch(self, epoch: int, step: int, values: Values) -> None:
-        """Every worker calls it after the same step. It returns when the chief has a copy of the values."""
-        place, position = self._position.trail.tell(), self._position
-        if place and place.finished:
-            return  # The epoch's own checkpoint is next.
-        self.wait()
-        with self._link.saving():
-            copied = values() if self._writes() else None
-        manifest = Manifest(epoch, "", "", position.cursor, place.number if place else position.epoch, step)
+        place = self.position.trail.tell() if knows_rows else None
+        manifest = self._manifest(moment, place, in_a_pass)
+        with link.saving():
+            own, shared = snapshot.own(), None
+            if link.rank == 0 and not link.terminated:
+                histories = [list(each) for each in folder.histories]
+                shared = snapshot.shared() | {"adapted": list(folder.adapted), "histories": histories}
+        state = {"python": random.getstate(), "numpy": np.random.get_state(legacy=False)}
+        folder.has_saved = True
         self._behind = threading.Thread(
-            target=self._complete, args=(manifest, place, copied), name="tfos_feed checkpoint", daemon=True
+            target=self._complete,
+            args=(manifest, shared, own, (place, state)),
+            name="tfos_feed checkpoint",
+            daemon=True,
         )
         self._behind.start()
 
     def wait(self) -> None:
-        """For the checkpoint before, so that at most one copy of the values is held."""
+        """Until the last checkpoint is stored. So at most one copy of the state is held."""
         if self._behind:
             with self._link.saving():
                 self._behind.join()
@@ -70,22 +82,60 @@ class Saver:
             if self._link.reported:
                 raise self._link.reported
 
-    def _writes(self) -> bool:
-        return self._link.rank == 0 and not self._link.terminated
+    def _manifest(self, moment: Moment, place: Place | None, in_a_pass: bool) -> Manifest:
+        """An open pass starts over, unless `_rest` finds what is left of it."""
+        position, folder = self.position, self.folder
+        assert folder.found
+        cursor, micro_batch = position.cursor, None
+        if position.keeps_offsets:
+            passes, in_a_pass, micro_batch = 0, not position.stream.is_between, position.stream.last_whole
+        elif place and place.finished:
+            passes, in_a_pass = place.number + 1, False
+        elif place and in_a_pass:
+            passes, cursor = place.number, place.cursor
+        else:
+            passes = position.epoch if in_a_pass else position.next_number()
+        return Manifest(
+            epoch=moment[0],
+            arguments=folder.found.arguments,
+            sha256="",
+            cursor=cursor,
+            passes=passes,
+            step=moment[1],
+            starts_over=in_a_pass,
+            entropy=self._link.briefing.entropy,
+            earlier=tuple(folder.earlier),
+            first_epoch=folder.first_epoch,
+            micro_batch=micro_batch,
+        )
 
     def _complete(
-        self, manifest: Manifest, place: Place | None, values: dict[str, np.ndarray] | None
+        self, manifest: Manifest, shared: Items | None, own: Items, told: tuple[Place | None, Items]
     ) -> None:
+        link = self._link
         try:
-            places = self._link.gather("place", place)
-            if values is not None and len(places) == self._link.briefing.workers:
-                self._write(values, replace(manifest, rest=self._rest(places)))
+            places, states = zip(*link.gather("place", told), strict=True)
+            workers = self._everyones(own)
+            is_whole = len(places) == link.briefing.workers
+            if shared is not None and (is_whole or not manifest.step):
+                rest = self._rest(places) if manifest.starts_over and is_whole else None
+                shared |= {"workers": workers, "random": list(states)}
+                self._write(
+                    shared, replace(manifest, rest=rest, starts_over=manifest.starts_over and not rest)
+                )
         except Exception as error:
             with contextlib.suppress(OSError):  # The cluster may be ending.
-                self._link.fail(error)
+                link.fail(error)
 
-    def _rest(self, places: list[Any]) -> Rest | None:
-        first, position = places[0], self._position
+    def _everyones(self, own: Items) -> list[Items]:
+        """The chief's, and of each other worker's what differs from that."""
+        digests = {name: hashlib.sha256(pickle.dumps(item)).digest() for name, item in own.items()}
+        chiefs = self._link.gather("digests", digests)[0]
+        differing = {name: item for name, item in own.items() if digests[name] != chiefs.get(name)}
+        return [own, *self._link.gather("own", differing)[1:]]
+
+    def _rest(self, places: tuple[Place, ...]) -> Rest | None:
+        first, position = places[0], self.position
         if not all(place and place.pass_id == first.pass_id for place in places):
             return None
         if not first.told_before:
@@ -97,19 +147,18 @@ class Saver:
         batch = sum(place.batch_size for place in places)
         return Rest(first.shuffle, first.skip + sum(rows), self._done, partitions, marks, exact, batch)
 
-    def _write(self, values: dict[str, np.ndarray], manifest: Manifest) -> None:
-        name = checkpoint.folder_name(*manifest.moment)
-        with storage_errors(f"save the checkpoint {self._root}/{name}"):
-            with self._saving_to(self._root, True) as published:
-                (folder := Path(published, name)).mkdir()
-                np.savez(folder / checkpoint.STATE, **values)  # type: ignore[arg-type]
-                values.clear()
-                whole = replace(
-                    manifest, arguments=self._arguments, sha256=_sha256(folder / checkpoint.STATE)
-                )
-                (folder / checkpoint.MANIFEST).write_text(whole.to_json())
-                self._link.recovery.may_save()
-            self._link.recovery.checkpoint_saved(manifest.moment)
+    def _write(self, state: Items, manifest: Manifest) -> None:
+        link, found = self._link, self.folder.found
+        assert found
+        with storage_errors(f"save the checkpoint {self.folder.path(manifest.moment)}"):
+            with files.output_dir(link, found.root, publishes=True) as published:
+                (folder := Path(published, checkpoint.folder_name(*manifest.moment))).mkdir()
+                items.write(folder / checkpoint.STATE, state)
+                state.clear()
+                manifest = replace(manifest, sha256=_sha256(folder / checkpoint.STATE))
+                (folder / checkpoint.MANIFEST).write_text(manifest.to_json())
+                link.recovery.may_save()
+            link.recovery.checkpoint_saved(replace(manifest, rest=None))
 
 
 def _sha256(path: Path) -> str:

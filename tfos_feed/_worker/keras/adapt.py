@@ -12,6 +12,7 @@ from tfos_feed._columns.request import Request
 from tfos_feed._columns.shaping import Shaper
 from tfos_feed._core import nest
 from tfos_feed._core.nest import Path
+from tfos_feed._worker.checkpoints.folder import Folder
 from tfos_feed._worker.keras import internals
 from tfos_feed._worker.passes import as_batches
 from tfos_feed._worker.passes.position import Position
@@ -22,12 +23,14 @@ _BATCH = 2048
 _SKETCH = 100_000  # Up to twice this many values a worker, bin boundaries are those of one process exactly.
 
 
-def adapt(position: Position, layers: Mapping[Any, Any], fill_null: Any, truncate: Any) -> None:
+def adapt(
+    position: Position, folder: Folder, layers: Mapping[Any, Any], fill_null: Any, truncate: Any
+) -> None:
     if not isinstance(layers, Mapping) or not layers:
         raise TypeError("feed.adapt takes a dict from a column, or a tuple of columns, to a layer.")
     pairs = [pair for key, layer in layers.items() for pair in _columns_and_layers(key, layer)]
     if pairs:
-        _adapt_together(position, pairs, fill_null, truncate)
+        _adapt_together(position, folder, pairs, fill_null, truncate)
     for layer in layers.values():
         if _is_a_feature_space(layer):
             internals.finish_feature_space(layer)
@@ -52,10 +55,31 @@ def _columns_and_layers(key: Any, layer: Any) -> list[tuple[Any, Any]]:
     return [(column_of[name], layer.preprocessors[name]) for name in internals.features_to_adapt(layer)]
 
 
-def _adapt_together(position: Position, pairs: list[tuple[Any, Any]], fill_null: Any, truncate: Any) -> None:
-    wanted, layers = zip(*pairs, strict=True)
+def _adapt_together(
+    position: Position, folder: Folder, pairs: list[tuple[Any, Any]], fill_null: Any, truncate: Any
+) -> None:
+    """A resumed run takes the summaries from its checkpoint, as the weights fit only what came of those."""
     # A layer that stands under several columns learns from them all.
-    learners = {id(layer): _learner(layer) for layer in layers}
+    learners = {id(layer): _learner(layer) for _, layer in pairs}
+    name = repr([(column, type(layer).__name__) for column, layer in pairs])
+    times_before = sum(each["layers"] == name for each in folder.adapted)
+    stored = [each for each in folder.carried_over["adapted"] if each["layers"] == name][times_before:]
+    if stored:
+        summaries = stored[0]["summaries"]
+    else:
+        _read(position, pairs, learners, fill_null, truncate)
+        summaries = [position.link.gather("adapt", learner.summary()) for learner in learners.values()]
+    for learner, everyones in zip(learners.values(), summaries, strict=True):
+        learner.finish(everyones)
+        position.link.tick()
+    if folder.found:
+        folder.adapted.append({"layers": name, "summaries": summaries})
+
+
+def _read(
+    position: Position, pairs: list[tuple[Any, Any]], learners: dict[int, Any], fill_null: Any, truncate: Any
+) -> None:
+    wanted, layers = zip(*pairs, strict=True)
     request = Request(_BATCH, wanted, fill_null=fill_null, truncate=truncate)
     shaper = Shaper(request)
     for batch in as_batches.training(position, request, shaper, purpose="adapt"):
@@ -66,9 +90,6 @@ def _adapt_together(position: Position, pairs: list[tuple[Any, Any]], fill_null:
             )
         for layer, column, path in zip(layers, block, shaper.paths, strict=True):
             learners[id(layer)].add(column, path)
-    for learner in learners.values():
-        learner.finish(position.link.gather("adapt", learner.summary()))
-        position.link.tick()
 
 
 def _learner(layer: Any) -> Any:
@@ -134,13 +155,13 @@ class _Moments:
         self._layer = layer
         # The count, the mean, and the sum of squared deviations.
         self._moments: tuple[int, Any, Any] = 0, 0.0, 0.0
+        self._shape: tuple[int, ...] = ()  # Of a row.
 
     def add(self, column: Column, path: Path) -> None:
         values = _numbers(column, path)
         if values.ndim == 1 and self._layer.axis:
             values = values[:, None]
-        if not self._layer.built:
-            self._layer.build((None, *values.shape[1:]))
+        self._shape = values.shape[1:]
         kept = {axis % values.ndim for axis in self._layer.axis}
         axes = tuple(axis for axis in range(values.ndim) if axis not in kept)
         count = int(np.prod([values.shape[axis] for axis in axes]))
@@ -156,12 +177,14 @@ class _Moments:
         )
 
     def summary(self) -> Any:
-        return self._moments
+        return self._shape, self._moments
 
     def finish(self, summaries: list[Any]) -> None:
         self._moments = 0, 0.0, 0.0
-        for summary in summaries:
-            self._merge(*summary)
+        for shape, moments in summaries:
+            if not self._layer.built:
+                self._layer.build((None, *shape))
+            self._merge(*moments)
         count, mean, squares = self._moments
         for variable, value in (self._layer.adapt_mean, mean), (self._layer.adapt_variance, squares / count):
             variable.assign(np.reshape(value, variable.shape).astype(np.float32))

@@ -3,7 +3,7 @@
 import contextlib
 import threading
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import keras
@@ -18,25 +18,28 @@ from tfos_feed._worker.tf_data.dataset import Reading
 
 
 @dataclass
-class _Call:
+class Call:
     """A `fit` or an `evaluate` that is running."""
 
     kind: Kind
     data: Any
     epoch_iterator: Any = None
     restore_seed: Callable[[], object] = lambda: None
+    callbacks: list[Any] = field(default_factory=list)  # As they were given, and the `History`.
+    active_callbacks: list[Any] = field(default_factory=list)  # Without those that another worker writes for.
+    last: list[Any] = field(default_factory=list)  # Callbacks that have asked to come after all those.
 
 
 class _Calls(threading.local):
     def __init__(self) -> None:
-        self.running: list[_Call] = []
+        self.running: list[Call] = []
 
 
 _calls = _Calls()
 
 
-def epoch_iterator_of_fit() -> Any:
-    return next((call.epoch_iterator for call in reversed(_calls.running) if call.kind == "train"), None)
+def running_fit() -> Call:
+    return next(call for call in reversed(_calls.running) if call.kind == "train")
 
 
 def fit(stock: Callable[..., Any], model: Any, arguments: Arguments) -> Any:
@@ -46,10 +49,11 @@ def fit(stock: Callable[..., Any], model: Any, arguments: Arguments) -> Any:
     spans_workers = isinstance(model.distribute_strategy, tf.distribute.MultiWorkerMirroredStrategy)
     if sources and sources[0].link.has_peers and not spans_workers:
         starting.refuse_separate_models(model)
+    writers.check_file_systems(_listed(arguments["callbacks"]))
     if ours:
         check_layers.check_before_fit(ours, model, data)
     with contextlib.ExitStack() as stack:
-        call = stack.enter_context(_running(_Call("train", data)))
+        call = stack.enter_context(_running(Call("train", data)))
         has_our_steps = bool(ours) and isinstance(model, keras.Model)
         if sources:
             shuffled = _to_shuffle(data, arguments["validation_data"]) if arguments["shuffle"] else []
@@ -64,7 +68,8 @@ def fit(stock: Callable[..., Any], model: Any, arguments: Arguments) -> Any:
                 call.restore_seed = stack.enter_context(_seeded(starting.array_seed(ours)))
             arguments["x"] = _for_steps(model, data)
             arguments["validation_data"] = _for_steps(model, arguments["validation_data"])
-            arguments["callbacks"] = stack.enter_context(_callbacks(arguments, ours))
+        if isinstance(model, keras.Model):
+            arguments["callbacks"] = stack.enter_context(_callbacks(arguments, call, ours))
         return stock(**arguments)
 
 
@@ -79,13 +84,13 @@ def evaluate(stock: Callable[..., Any], model: Any, arguments: Arguments) -> Any
                 starting.take_weights(model, ours)
             stack.enter_context(_on_team(model, ours))
             arguments["x"] = _for_steps(model, data)
-        stack.enter_context(_running(_Call("test", data)))
+        stack.enter_context(_running(Call("test", data)))
         return stock(**arguments)
 
 
 def build(stock: Callable[[], None], model: keras.Model, epoch_iterator: Any, batch: Any) -> None:
     """In place of Keras's peek at a batch, from which it builds a model that is under a strategy."""
-    call = _calls.running[-1] if _calls.running and epoch_iterator is not None else _Call("test", None)
+    call = _calls.running[-1] if _calls.running and epoch_iterator is not None else Call("test", None)
     call.epoch_iterator = epoch_iterator
     call.restore_seed()
     if (ours := team_of(model.distribute_strategy)) is None:
@@ -108,12 +113,25 @@ def build(stock: Callable[[], None], model: keras.Model, epoch_iterator: Any, ba
         mirroring.prepare_optimizer(ours.strategy, model.optimizer, model.trainable_variables)
 
 
+def make_variables(model: keras.Model) -> None:
+    """Those that the running fit's first step would make: of layers, optimizers and metrics."""
+    dataset = internals.dataset_of(running_fit().epoch_iterator)
+    specs, function = internals.specs_by_replica(dataset.element_spec)[0], model.train_function
+    if model.run_eagerly:
+        mirroring.in_scope(model.distribute_strategy, lambda: internals.build_from_specs(model, specs))
+    elif isinstance(function, steps.Steps):
+        function.program_for(dataset).build()
+    else:
+        step = tf.function(lambda batch: model.distribute_strategy.run(model.train_step, (batch,)))
+        step.get_concrete_function(specs)
+
+
 def _symbol(spec: Any) -> Any:
     return keras.KerasTensor(spec.shape, spec.dtype.name) if hasattr(spec, "shape") else None
 
 
 @contextlib.contextmanager
-def _running(call: _Call) -> Iterator[_Call]:
+def _running(call: Call) -> Iterator[Call]:
     _calls.running.append(call)
     try:
         yield call
@@ -158,23 +176,51 @@ def _for_steps(model: keras.Model, data: Any) -> Any:
     return datasets.for_steps(data) if takes_own_batches and datasets.sources_of(data) else data
 
 
+def _listed(callbacks: Any) -> list[Any]:
+    is_a_list = any(kind.__name__ == "CallbackList" for kind in type(callbacks).__mro__)  # Keras 2's too.
+    return list(callbacks.callbacks if is_a_list else keras.tree.flatten(callbacks or []))
+
+
 @contextlib.contextmanager
-def _callbacks(arguments: Arguments, ours: Team) -> Iterator[Any]:
+def _callbacks(arguments: Arguments, call: Call, ours: Team | None) -> Iterator[Any]:
     given = arguments["callbacks"]
-    is_a_list = isinstance(given, keras.callbacks.CallbackList)
-    before = given.callbacks if is_a_list else keras.tree.flatten(given or [])
-    own, backup_rank = writers.share_out(before, ours)
-    recounts = datasets.may_vary_in_steps(arguments["x"]) and not arguments["steps_per_epoch"]
-    own.append(start := _Start(ours, backup_rank, recounts))
+    is_a_list, before = isinstance(given, keras.callbacks.CallbackList), _listed(given)
+    has_history = is_a_list or any(isinstance(each, keras.callbacks.History) for each in before)
+    call.callbacks = before if has_history else [*before, keras.callbacks.History()]
+    call.active_callbacks, added = call.callbacks, [_Last(call)]
+    if ours:
+        call.active_callbacks, backup_rank = writers.share_out(call.callbacks, ours)
+        recounts = datasets.may_vary_in_steps(arguments["x"]) and not arguments["steps_per_epoch"]
+        added.append(_Start(ours, backup_rank, recounts))
+    own = [*call.active_callbacks, *added]
     if not is_a_list:
         yield own
         return
-    start.set_model(given.model)
+    for callback in added:
+        callback.set_model(given.model)
     given.callbacks = own
     try:
         yield given
     finally:
         given.callbacks = before
+
+
+class _Last(keras.callbacks.Callback):
+    def __init__(self, call: Call) -> None:
+        super().__init__()
+        self._callbacks = call.last
+
+    def on_train_begin(self, logs: Any = None) -> None:
+        for callback in self._callbacks:
+            callback.on_train_begin(logs)
+
+    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+        for callback in self._callbacks:
+            callback.on_epoch_begin(epoch, logs)
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        for callback in self._callbacks:
+            callback.on_epoch_end(epoch, logs)
 
 
 class _Start(keras.callbacks.Callback):
@@ -195,4 +241,4 @@ class _Start(keras.callbacks.Callback):
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         if self._recounts:  # Keras would cut every later epoch off at this one's number of steps.
-            epoch_iterator_of_fit().reset()
+            running_fit().epoch_iterator.reset()

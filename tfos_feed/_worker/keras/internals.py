@@ -2,7 +2,7 @@
 
 import contextlib
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -25,10 +25,15 @@ def layers_of(model: Any) -> list[Any]:
     return list(model._flatten_layers())
 
 
+def states_by_row(layers: Iterable[Any]) -> list[Any]:
+    """Those of a stateful RNN, which belong to this replica's rows."""
+    stateful = (layer for layer in layers if getattr(layer, "stateful", False))
+    states = (state for layer in stateful for state in tf.nest.flatten(getattr(layer, "states", None)))
+    return [state for state in states if state is not None]
+
+
 def shared_weights(model: Any) -> list[Any]:
-    """All but the states of a stateful RNN, which belong to this replica's rows."""
-    stateful = (layer for layer in layers_of(model) if getattr(layer, "stateful", False))
-    states = {id(state) for layer in stateful for state in tf.nest.flatten(getattr(layer, "states", None))}
+    states = set(map(id, states_by_row(layers_of(model))))
     return [variable for variable in model.weights if id(variable) not in states]
 
 
@@ -68,6 +73,11 @@ def finish_feature_space(space: Any) -> None:
 
 def dataset_of(epoch_iterator: Any) -> Any:
     return epoch_iterator._get_iterator()
+
+
+def build_from_specs(model: Any, specs: Any) -> None:
+    """The model, its loss and its metrics, without a step."""
+    model._symbolic_build(data_batch=specs)
 
 
 def wants_xla_without_a_strategy(model: Any) -> bool:

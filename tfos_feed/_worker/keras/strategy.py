@@ -9,6 +9,7 @@ import tensorflow as tf
 from tfos_feed._core import gpus, placement
 from tfos_feed._core import options as _options
 from tfos_feed._host import port_filter
+from tfos_feed._host.gpus import in_the_container
 from tfos_feed._worker import exceptions
 from tfos_feed._worker.keras import internals, loops, patches, replica, steps
 from tfos_feed._worker.keras.team import Team
@@ -88,7 +89,7 @@ class _ManyWorkers(_ForKeras, tf.distribute.MultiWorkerMirroredStrategy):
         hosts = set(placement.hosts(spec))
         # A host with several addresses may call from another than the one that it is called at.
         sources = set(filter(None, map(port_filter.source_address, hosts)))
-        everyones = link.gather("strategy", (sources, (placement.host(role, spec), _own_gpus())))
+        everyones = link.gather("strategy", (sources, _own_gpus(placement.host(role, spec))))
         if options.implementation == Implementation.AUTO and gpus.can_use_nccl([own for _, own in everyones]):
             options = options.merge(Options(implementation=Implementation.NCCL))
         internals.tune_for_collectives()
@@ -102,11 +103,12 @@ class _ManyWorkers(_ForKeras, tf.distribute.MultiWorkerMirroredStrategy):
         self.team = Team(self, link, options)
 
 
-def _own_gpus() -> gpus.Gpus:
-    """By the names that the host knows them by."""
+def _own_gpus(host: str) -> gpus.Gpus:
+    """By the names that everyone knows them by."""
     numbers = [device.name.rpartition(":")[2] for device in tf.config.get_visible_devices("GPU")]
     listed = os.environ.get("CUDA_VISIBLE_DEVICES")
-    return tuple(listed.split(",")[int(number)] if listed else number for number in numbers)
+    names = [listed.split(",")[int(number)] if listed else number for number in numbers]
+    return tuple(gpus.identity(name, host, in_the_container()) for name in names)
 
 
 class _OneWorker(_ForKeras, tf.distribute.MirroredStrategy):

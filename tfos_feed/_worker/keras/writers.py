@@ -1,21 +1,40 @@
 """Keras's callbacks that write somewhere, which take for granted that they are the only ones."""
 
 import os
+import re
 import socket
 from typing import Any
 
 import keras
+import tensorflow as tf
 
+from tfos_feed._worker.exceptions import USE_OUTPUT_DIR
 from tfos_feed._worker.keras.team import Team
 
+_PATHS = {
+    "BackupAndRestore": "backup_dir",
+    "CSVLogger": "filename",
+    "ModelCheckpoint": "filepath",
+    "TensorBoard": "log_dir",
+}
 _TARGETS = {
-    "CSVLogger": ("filename",),
-    "ModelCheckpoint": ("filepath",),
+    **{kind: (attribute,) for kind, attribute in _PATHS.items()},
     "OrbaxCheckpoint": ("directory",),
     "RemoteMonitor": ("root", "path"),
-    "TensorBoard": ("log_dir",),
 }
 _BACKUP = "a backup"  # One for the cluster, wherever each worker would keep it.
+
+
+def check_file_systems(callbacks: list[Any]) -> None:
+    """Most write for the first time after an epoch, and would only then find out that they cannot."""
+    schemes = tf.io.gfile.get_registered_schemes()
+    for callback in callbacks:
+        kinds = {kind.__name__ for kind in type(callback).__mro__}
+        for path in (str(getattr(callback, _PATHS[kind], "")) for kind in kinds & _PATHS.keys()):
+            if (scheme := re.match(r"([a-zA-Z][\w+.-]+):/", path)) and scheme[1] not in schemes:
+                raise ValueError(
+                    f"{type(callback).__name__} points at {path!r}, which TensorFlow cannot open. {USE_OUTPUT_DIR}"
+                )
 
 
 def _target(callback: Any) -> object:

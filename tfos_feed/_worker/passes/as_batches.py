@@ -1,30 +1,22 @@
 """One pass as batches: where stripes become steps, and steps are counted."""
 
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
-from functools import partial
-from typing import Any
 
-import numpy as np
-
-from tfos_feed._columns import arrays, from_rows
+from tfos_feed._columns import from_rows
 from tfos_feed._columns.request import Request
-from tfos_feed._columns.shaping import Block, Shaper
-from tfos_feed._core import order, steps
+from tfos_feed._columns.shaping import Shaper
 from tfos_feed._core.epochs import HEAD, Extent, extent
 from tfos_feed._core.messages import Deal, Tally
-from tfos_feed._core.steps import LOOK, Plan
-from tfos_feed._worker.batches import batching, shuffling
+from tfos_feed._core.steps import LOOK
+from tfos_feed._worker.batches import batching
 from tfos_feed._worker.batches.batching import Batch
 from tfos_feed._worker.passes.as_rows import ClusterRows
+from tfos_feed._worker.passes.bundling import Bundler
 from tfos_feed._worker.passes.position import Position
 from tfos_feed._worker.passes.share import Interrupted, Share
 from tfos_feed._worker.passes.trail import Place
 from tfos_feed.errors import ClusterError
-
-_SHUFFLE_MEMORY = 8 << 20  # At least; `queue_bytes` where that is more.
-_PATIENCE = 8 << 20
 
 
 class SupersededError(ClusterError):
@@ -46,39 +38,59 @@ def training(
         replace(request.form(purpose), deal=deal), request.batch_size, request.rows_for(LOOK), me
     )
     knows_the_end = position.finished_passes > 0 or position.counted
-    count = rows = 0
+    trains, is_stream = purpose == "train" and not looking, bool(position.round and position.round.stream)
+    tally = Tally(request.batch_size)
     try:
         place = _place(position, share, deal, request.batch_size) if deal else None
-        if purpose == "train" and not looking:
-            position.trail.begin(place if position.wants_ids else None)
         followed = bool(place and position.wants_ids)
-        may_stop = purpose == "train" and not looking
-        bundles = _bundles(position, share, request, shaper, lambda: position.reader is me, place)
-        for bundle, among, plan in bundles:
+        if trains:
+            position.trail.begin(place if followed else None, link.repeats)
+            position.stream.begin()
+        bundler, wanted = Bundler(position, share, request, shaper, place), lambda: position.reader is me
+        for bundle, among, plan in (
+            bundler.of_stream(wanted, looking) if is_stream else bundler.of_pass(wanted)
+        ):
             ids = bundle.pop().reshape(among, -1) if deal else None
-            size = len(bundle[0]) // among
-            if count < HEAD:  # The user may change a batch in place, and we may need its rows again.
+            size, is_last = len(bundle[0]) // among, plan is not None and not is_stream
+            dropped, padded = (plan.dropped, plan.padded) if plan else (0, 0)
+            if tally.steps < HEAD:  # The user may change a batch in place, and we may need its rows again.
                 bundle = [column.copy() for column in bundle]
             for number in range(among):
-                count, rows = count + 1, rows + size
-                if may_stop and not link.stop.allows((share.id, count)):
+                if trains and not link.stop.allows((share.id, tally.steps + 1)):
                     return position.terminate()
                 with position.lock:
                     if position.reader is not me:
                         raise Interrupted
                     link.tick()
                     if followed and ids is not None:
-                        position.trail.hand_out(ids[number], plan is not None)
-                    tally = _tally(request, count, rows, share.waited, plan)
-                    tally.peek, tally.settled = looking, tally.finished and knows_the_end
+                        position.trail.hand_out(ids[number], is_last)
+                    elif trains and is_stream:
+                        position.stream.hand_out(plan.micro_batch if plan else None)
+                    tally = Tally(
+                        request.batch_size,
+                        steps=tally.steps + 1,
+                        rows=tally.rows + size - padded,
+                        dropped=dropped,
+                        padded=tally.padded + padded,
+                        waited=share.waited,
+                        finished=is_last,
+                        settled=is_last and knows_the_end,
+                        peek=looking,
+                    )
                     share.rewindable = share.rewindable and extent(tally) is Extent.LOOK
                     if not (looking and share.rewindable):
                         position.note(tally)
-                    if plan and not share.rewindable:
+                    if is_last and not share.rewindable:
                         position.leave()
-                yield Batch(bundle, among, number, bool(plan and plan.padded))
+                yield Batch(bundle, among, number, bool(padded))
         with position.lock:
             if position.reader is me and not looking:
+                if (
+                    not tally.finished and share.totals
+                ):  # A stream has ended, or a checkpoint has left no batch.
+                    position.note(
+                        replace(tally, finished=True, dropped=share.totals[position.rank] - tally.rows)
+                    )
                 position.leave(for_good=True)
     except Interrupted:
         if not link.terminated:
@@ -115,7 +127,7 @@ def scoring(
 def validation(position: Position, request: Request, shaper: Shaper, extra: str | None) -> Iterator[Batch]:
     share = validation_share(position, request, extra)
     try:
-        for bundle, among, plan in _bundles(position, share, request, shaper, lambda: True):
+        for bundle, among, plan in Bundler(position, share, request, shaper).of_pass(lambda: True):
             for number in range(among):
                 position.link.tick()
                 yield Batch(bundle, among, number, bool(plan and plan.padded))
@@ -135,78 +147,9 @@ def validation_share(position: Position, request: Request, extra: str | None) ->
 
 def _place(position: Position, share: Share, deal: Deal, batch_size: int) -> Place:
     """At the start of a pass."""
-    place = Place(share.id, position.epoch, deal.resumes, batch_size)
+    place = Place(share.id, position.epoch, deal.resumes, batch_size, position.cursor)
     if deal.whole and (skip := share.wait_until_whole()) is not None and deal.shuffle:
         place.shuffle, place.skip = deal.shuffle, skip
         if not deal.resumes and deal.shuffle.dealt != position.epoch:
             place.shuffle = replace(deal.shuffle, epoch=position.epoch, lanes=position.link.briefing.workers)
     return place
-
-
-def _with_ids(stripes: Iterable[Any], shaped: Callable[[Iterable[Any]], Iterator[Block]]) -> Iterator[Block]:
-    """Numbered stripes, as blocks whose last column is the ids."""
-    waiting: deque[np.ndarray] = deque()
-
-    def rows() -> Iterator[Any]:
-        for stripe in stripes:
-            waiting.append(stripe["ids"])
-            yield stripe["rows"]
-
-    for block in shaped(rows()):
-        ids, count = waiting.popleft(), len(block[0])
-        if count < len(ids):
-            waiting.appendleft(ids[count:])
-        yield [*block, ids[:count]]
-
-
-def _tally(request: Request, count: int, rows: int, waited: float, plan: Plan | None) -> Tally:
-    if plan is None:
-        return Tally(request.batch_size, count, rows, waited=waited)
-    return Tally(
-        request.batch_size, count, rows - plan.padded, plan.dropped, plan.padded, waited, finished=True
-    )
-
-
-def _bundles(
-    position: Position,
-    share: Share,
-    request: Request,
-    shaper: Shaper,
-    wanted: Callable[[], bool],
-    place: Place | None = None,
-) -> Iterator[tuple[Block, int, Plan | None]]:
-    link, rank = position.link, position.link.rank or 0
-    # No further than another worker's queue lets the feeders go, as that one may be waiting for this one.
-    patience = (
-        0 if position.round and position.round.stream else min(link.briefing.queue_bytes // 2, _PATIENCE)
-    )
-    shaped = partial(shaper.blocks, patience=patience)
-    blocks = _with_ids(share.stripes(wanted), shaped) if place else shaped(share.stripes(wanted))
-
-    def paths() -> Any:
-        return [*shaper.paths, ()] if place else shaper.paths
-
-    def plan() -> Plan:
-        assert share.totals
-        return steps.plan(share.totals, rank, request.batch_size, request.drop_remainder)
-
-    space = shuffling.Space(max(link.briefing.queue_bytes, _SHUFFLE_MEMORY), link.setup.folder, link.tick)
-    if place and (shuffle := place.shuffle) and share.totals:
-        places = range(place.skip, total := place.skip + sum(share.totals))
-        if shuffle.lanes and not place.resumes:
-            blocks = ([*block[:-1], order.in_later_epoch(shuffle, total, block[-1])] for block in blocks)
-            blocks = shuffling.by_last_column(blocks, paths, share.totals[rank], places, space)
-        else:
-            own, sweeps = places[rank :: len(share.totals)], shuffling.sweeps_for(*share.kept_sizes(), space)
-            sweep = partial(share.sweep, keep_open=sweeps > 1)
-            blocks = shuffling.in_sweeps(lambda ids: _with_ids(sweep(ids), shaped), paths, own, sweeps, space)
-    elif request.shuffle:
-        blocks = (list(map(arrays.own, block)) for block in blocks)
-        rng = np.random.default_rng(None if request.seed is None else [request.seed, rank, position.epoch])
-        if share.kept_as and share.totals:
-            blocks = shuffling.fully_shuffled(blocks, paths, share.totals[rank], space, rng)
-        else:
-            blocks = shuffling.shuffled(blocks, paths, request.shuffle, rng)
-    return batching.bundles(
-        blocks, paths, request.batch_size, request.drop_remainder, plan, shaper.batch_bytes
-    )

@@ -3,9 +3,10 @@
 import queue
 import threading
 from collections.abc import Iterator
+from itertools import zip_longest
 from typing import Any
 
-from tfos_feed._core.messages import Form, Round
+from tfos_feed._core.messages import Form, MicroBatch, Round, Totals
 from tfos_feed._core.steps import LOOK
 from tfos_feed._wire import calls
 from tfos_feed._wire.queues import Manager
@@ -67,13 +68,16 @@ class ClusterRows(QueueRows):
         self._position, self._link = position, position.link
         self.scoring = Scoring(position.link)
         self._reading = threading.Lock()
-        self._stripes: Iterator[list[Any]] | None = None
+        self._stripes: Iterator[Any] | None = None
         self._stripe: list[Any] = []
         self._at = self._calls = 0
         self._origin = ""  # Of the last rows: "pass", "chunk" or "items".
+        self._end: MicroBatch | None = None  # It follows the stripe.
+        self._flushed: Totals = ()  # A stream's totals when a batch was last cut short for a micro-batch's end.
 
     def next_batch(self, count: int, qname: str, train_mode: bool) -> list[Any]:
         rows: list[Any] = []
+        self._link.check_process()
         with self._reading:
             self._calls += 1
             if not self._link.stop.allows((0, self._calls)):
@@ -85,17 +89,59 @@ class ClusterRows(QueueRows):
                     break
                 if self._has_stripe(qname):
                     self._take(count, rows)
+                elif self._end:
+                    if self._flush() and rows:
+                        return rows
                 elif not self._advance(count, qname, train_mode):
                     if rows and not train_mode:
                         break
                     if self.wait(qname) == "items":
                         self._origin = "items"
                         self._take_item(qname, rows)
+            if count > 1 and len(rows) == count and self._origin == "pass":
+                self._even_out(rows, qname, train_mode)
         return rows
+
+    def _since_flush(self) -> list[int]:
+        assert self._end
+        return [now - then for now, then in zip_longest(self._end.totals, self._flushed, fillvalue=0)]
+
+    def _flush(self) -> bool:
+        """Whether a batch ends with the micro-batch. Not if a worker has no row for it, as its steps would be fewer."""
+        assert self._end
+        end, flushes, self._end = self._end, min(self._since_flush()) > 0, None
+        self._flushed = end.totals if flushes else self._flushed
+        return flushes
+
+    def _even_out(self, rows: list[Any], qname: str, train_mode: bool) -> None:
+        """Where this full batch ends a micro-batch and another worker has a row more, its last row is kept back."""
+        position = self._position
+        if not (position.round and position.round.stream) or self._link.briefing.workers == 1:
+            return
+        if position.reader is self and not (self._has_stripe(qname) or self._end):
+            self._advance(len(rows), qname, train_mode)
+        if self._end and not self._has_stripe(qname):
+            since = self._since_flush()
+            if 0 < since[position.rank] < max(since):
+                self._stripe, self._at = [rows.pop()], 0
+                position.tally.rows -= 1
 
     def at_hand(self, qname: str) -> int:
         """How many of Spark's rows `next_batch` can give without a call."""
         return self.scoring.rows_left or (len(self._stripe) - self._at if self._has_stripe(qname) else 0)
+
+    def more_may_come(self, qname: str) -> bool:
+        """Whether Spark has rows for this queue that have not been read, or the driver has yet to say."""
+        position, driver = self._position, self._link.driver
+        if self.done or self._link.terminated:
+            return False
+        if self.at_hand(qname):
+            return True
+        if position.round is None:
+            is_expected = qname == "input" or driver.is_fed(qname)
+            return is_expected and driver.next_work(1, None, wait=False) != "end"
+        wanted = position.round.epochs_wanted(as_rows=not position.batched_by)
+        return self._reads(qname) and position.finished_passes + position.resumed < wanted
 
     def fetch(self, qname: str) -> None:
         """Waits until rows are at hand, user code has put an item, or the feed is over."""
@@ -177,11 +223,18 @@ class ClusterRows(QueueRows):
         if position.reader is not self or self._stripes is None:
             if position.finished_passes + position.resumed >= position.round.epochs_wanted(as_rows=True):
                 return False
+            if position.keeps_offsets and position.on_micro_batch_read:
+                raise DataError(
+                    "A checkpoint cannot tell which rows from next_batch have been trained on, so a restart would "
+                    "miss some of the stream's. Read it with feed.batches or feed.dataset."
+                )
+            self._flushed = ()
             floor = LOOK * count if position.finished_passes == 0 else 0
             self._stripes = position.open(Form(as_rows=True), count, floor, self).stripes()
         self._stripe, self._at = [], 0
         try:
-            self._stripe = next(self._stripes)
+            stripe = next(self._stripes)
+            self._stripe, self._end = ([], stripe) if isinstance(stripe, MicroBatch) else (stripe, None)
         except StopIteration:
             position.tally.finished = True
             position.leave(for_good=True)

@@ -2,17 +2,22 @@
 
 import contextlib
 import threading
+from collections.abc import Callable
 from typing import Any
 
-from tfos_feed._core.checkpoint import Rest
+from tfos_feed._core.checkpoint import Manifest, Rest
 from tfos_feed._core.epochs import HEAD, Extent, extent
 from tfos_feed._core.messages import Deal, Form, Round, SeatState, Shuffle, Tally
 from tfos_feed._wire import calls
 from tfos_feed._wire.transport import LinkError
 from tfos_feed._worker.link import Link
 from tfos_feed._worker.passes.share import Share
-from tfos_feed._worker.passes.trail import Trail
+from tfos_feed._worker.passes.trail import StreamTrail, Trail
 from tfos_feed.errors import ClusterError, DataError
+
+
+def _is_trained_on(share: Share, tally: Tally) -> bool:
+    return share.form.purpose == "train" and extent(tally) in (Extent.PART, Extent.WHOLE)
 
 
 class Position:
@@ -26,13 +31,14 @@ class Position:
         self.finished_passes = 0  # In this round.
         self.epoch = 0  # Passes that were trained on, or that a checkpoint stands for.
         self.cursor = 0  # Where the dealing of tail rows has got to, for a checkpoint.
-        self.resumed = 0  # The epochs in the checkpoint that this round went on from.
+        self.resumed = 0  # The passes in the checkpoint that this round went on from.
         self.saved = 0  # The epochs in the last checkpoint that this worker made.
         self.first_epoch = 0  # What `epoch` was when this round began.
         self.rest: Rest | None = None  # From a checkpoint, of the pass with the number `interrupted`.
         self.interrupted: int | None = None
-        self.wants_ids = False  # For checkpoints in mid-epoch.
-        self.trail = Trail()
+        self.wants_ids = False  # For checkpoints inside a pass.
+        self.trail, self.stream = Trail(), StreamTrail()
+        self.on_micro_batch_read: Callable[[], None] | None = None  # Set while a loop makes checkpoints.
         self.counted = False
         self.batched_by: object = None  # The feed that has read this round with `batches` or `dataset`.
         self._parked: dict[Form, tuple[Share, Tally]] = {}
@@ -42,9 +48,42 @@ class Position:
         assert self.link.rank is not None
         return self.link.rank
 
+    @property
+    def keeps_offsets(self) -> bool:
+        return self.round is not None and self.round.keeps_offsets
+
+    def go_on_from(self, manifest: Manifest) -> None:
+        self.epoch = self.resumed = manifest.passes
+        self.cursor, self.rest, self.interrupted = manifest.cursor, manifest.rest, manifest.passes
+        self.stream.last_whole = manifest.micro_batch or ""
+
+    def leave_the_rest(self) -> None:
+        """A fit that had no epoch left has ended. The unbroken one left its pass there."""
+        if self.rest and self.epoch == self.interrupted and not (self.share and self.share.form.deal):
+            self.epoch += 1
+
+    def is_in_a_pass(self) -> bool:
+        """Whether a reader has had some of the training rows, and can still be asked for the others."""
+        with self.lock:
+            is_read = self.share and self.reader and self.share.form.purpose == "train"
+            return bool(is_read and self.tally.steps and not self.tally.finished)
+
+    def next_number(self) -> int:
+        """What `epoch` will be once the open pass has been left."""
+        with self.lock:
+            return self.epoch + bool(self.share and _is_trained_on(self.share, self.tally))
+
+    def micro_batch_read(self, name: str, had_batches: bool) -> None:
+        """The reader has come back for more. Where there are checkpoints, the next one gives the word."""
+        if had_batches and self.keeps_offsets and self.on_micro_batch_read:
+            self.on_micro_batch_read()
+        else:
+            self.link.passes.has_had(self.rank, name)
+
     def wait(self, qname: str | None) -> calls.Work:
         """Waits for the driver's next word. A round that comes is entered."""
         link = self.link
+        link.check_process()
         if not link.briefing.fed:
             raise ClusterError(
                 "Nothing is fed with InputMode.TENSORFLOW: read your own data, or use InputMode.SPARK."
@@ -93,6 +132,7 @@ class Position:
     def open(self, form: Form, batch_size: int, floor: int, reader: object) -> Share:
         """Rewinds a pass of this form that has only been looked at, or else enters the next."""
         assert self.round
+        self.link.check_process()
         with self.lock:
             if self.share and self.share.rewindable:
                 self._parked[self.share.form] = self.share, self.tally
@@ -142,7 +182,7 @@ class Position:
             share.close_files()
             tally.settled, tally.waited = tally.settled or for_good, share.waited
             self._move(share, tally, "left")
-            if share.form.purpose == "train" and extent(tally) in (Extent.PART, Extent.WHOLE):
+            if _is_trained_on(share, tally):
                 self.epoch += 1
                 self.finished_passes += extent(tally) is Extent.WHOLE
                 self.cursor += sum(share.totals or ()) if self.round and not self.round.cache else 0

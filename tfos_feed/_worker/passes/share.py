@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from tfos_feed._columns import packing
 from tfos_feed._core import nest
 from tfos_feed._core.inbox import Item
-from tfos_feed._core.messages import Form, Totals
+from tfos_feed._core.messages import Form, MicroBatch, Totals
 from tfos_feed._wire import spool
 from tfos_feed._wire.frames import LARGE
 from tfos_feed._wire.shared_memory import Placed
@@ -34,6 +34,8 @@ def _from_file(read: Callable[[str], T], file: Any) -> T:
 def _open(link: Link, item: Item) -> Any:
     payload: Any = item.payload
     skip = item.skip
+    if isinstance(payload, MicroBatch):
+        return payload
     if isinstance(payload, str):
         [payload] = _from_file(lambda file: list(spool.read(file)), payload)
     stripe = link.slots.open(payload) if isinstance(payload, Placed) else payload.open()
@@ -59,9 +61,13 @@ class Share:
         self._head: deque[Any] = deque()
         self._forgotten = self._received = 0
         self._swept: dict[Any, tuple[spool.Mapped, packing.Sorted]] = {}  # By file.
+        self._known: dict[str, Any] = {}
 
     def stripes(self, wanted: Callable[[], bool] = lambda: True) -> Iterator[Any]:
-        """From the start. A reader that is no longer `wanted` is interrupted before it takes from another."""
+        """From the start. A reader that is no longer `wanted` is interrupted before it takes from another.
+
+        In a stream, a `MicroBatch` follows the stripes of each.
+        """
         if self.kept_as:
             yield from self.kept_stripes()
             return
@@ -79,6 +85,13 @@ class Share:
                     self._head.popleft()
                     self._forgotten += 1
             yield stripe
+
+    def once(self, key: str, find: Callable[[], T]) -> T:
+        """For what the workers find out together. One of them may rewind the pass more often than another."""
+        found: T = self._known[key] if key in self._known else find()
+        if self.rewindable:
+            self._known[key] = found
+        return found
 
     def kept_stripes(self) -> Iterator[Any]:
         for item in self._kept():

@@ -61,6 +61,7 @@ class Lineage:
     pads_to_longest: bool = False  # An axis of unknown length comes from `pad=True`.
     is_for_steps: bool = False  # It has been given to `fit` or `evaluate`, under our strategy.
     method: str = ""  # The last.
+    has_its_own_end: bool = False  # By `take`, or by `repeat` with a count.
 
 
 class _DenseIterator(OwnedIterator):
@@ -198,6 +199,8 @@ class FeedDataset(tf.data.Dataset):
 def _derived(dataset: FeedDataset, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> FeedDataset:
     link, lineage = dataset._link, dataset._lineage
     link.regroups |= name not in _KEEP_BATCHES
+    link.repeats |= name == "repeat"
+    count = args[0] if args else kwargs.get("count")
     with own_noise(link):
         inner = getattr(tf.data.Dataset, name)(dataset, *args, **kwargs)
 
@@ -213,6 +216,7 @@ def _derived(dataset: FeedDataset, name: str, args: tuple[Any, ...], kwargs: dic
         pads_to_longest=lineage.pads_to_longest
         and (lineage.is_for_steps or name in set(_KEEP_BATCHES) - {"map"}),
         method=name,
+        has_its_own_end=name == "take" or (name == "repeat" and count is not None and bool(count != -1)),
     )
     return FeedDataset(inner, link, after)
 
@@ -283,3 +287,17 @@ def method_that_goes_by_order(data: Any, sources: Sequence[Source]) -> str | Non
 
 def may_vary_in_steps(data: Any) -> bool:
     return is_from_a_feed(data) and lineage_of(data).steps is None
+
+
+def repeats(data: Any) -> bool:
+    return any(each._lineage.method == "repeat" for each in _of_feeds(data))
+
+
+def has_its_own_end(data: Any) -> bool:
+    """Whether it may end elsewhere than with its first pass."""
+    return any(each._lineage.has_its_own_end for each in _of_feeds(data))
+
+
+def is_regrouped(data: Any) -> bool:
+    """Whether its batches are not the feed's, one for one."""
+    return any(each._lineage.method not in ("", *_KEEP_BATCHES) for each in _of_feeds(data))

@@ -31,8 +31,7 @@ from tfos_feed.errors import DataError
 Read = Callable[[Request, Shaper, bool], Any]
 
 _plain = tf.autograph.experimental.do_not_convert
-# A stream's rows wait in the buffer until later ones come, so it is short.
-_STREAM_BUFFER_BATCHES = 8
+_STREAM_BUFFER_BATCHES = 8  # It is emptied at the end of each micro-batch.
 
 
 @dataclass(frozen=True)
@@ -153,6 +152,7 @@ class _Readers:
                     if batch.is_padding and reading and reading.omits_padding:
                         batch = Batch([column[:0] for column in batch.block()])
                     if reader not in self._direct:
+                        self.link.may_read_ahead = True
                         yield self.layout.arrays(batch.block())
                     elif not len(batch.bundle[0]):
                         yield self._tensors(batch.bundle)
