@@ -204,7 +204,7 @@ def test_a_rest_that_is_too_small_for_the_new_workers_or_batches(
 ):
     data, how = sc.range(rows, numSlices=2), {"every": {"every_steps": 2}, "shuffle": shuffle, **options}
     with pytest.raises(WorkerDiedError):
-        resuming.submit(sc, data, tmp_path, 1, [rows + 10 - 12 * ("drop_remainder" in options)], **how)
+        resuming.submit(sc, data, tmp_path, 1, [48], shape={"once_stored": True}, **how)
     report = resuming.submit(sc, data, tmp_path, 3, shape={"global_batch": 30}, **how)
     assert report.resumed_step == 4 and counted.items() <= vars(report.epochs[0]).items()
     assert [epoch.complete for epoch in report.epochs] == [True, True]

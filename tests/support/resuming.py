@@ -62,6 +62,8 @@ def count_rows(args, ctx):
             checkpoints.step()
             for kill in args["kills"] if ctx.rank == ctx.num_workers - 1 else ():
                 if counts.value.sum() >= kill and first_time(f"{args['folder']}/killed at {kill}"):
+                    if args.get("once_stored"):
+                        ctx.mgr._saver.wait()
                     os.kill(os.getpid(), signal.SIGKILL)
             if "every_seconds" in args["every"]:
                 time.sleep(2 * args["every"]["every_seconds"])  # A step takes time.
