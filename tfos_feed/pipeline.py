@@ -198,7 +198,7 @@ class TFEstimator(
         names = sorted(_mapping_for(self, dataset))
         with _scoring.as_value_error("TFModel"):
             frame, columns = _sources.picked(
-                dataset, [_schema.find(dataset.schema.fields, name) for name in names]
+                dataset, list(map(_schema.Schema(dataset.schema.fields).find, names))
             )
         return frame.select(columns).toDF(*names)
 

@@ -154,6 +154,7 @@ def test_vocabularies_are_the_ones_that_were_trained_with(no_leaks, tmp_path):
         model = keras.Model(inputs, keras.layers.Dense(1)(keras.layers.Concatenate()(flat)))
         model.compile("sgd", "mse")
         dataset = feed.dataset(9, columns=({"word": "word", "x": "x"}, "x"))
+        model.predict(dataset, verbose=0)
         model.fit(dataset, callbacks=[ctx.checkpoint_callback()], verbose=0)
         return model.predict(
             {"word": np.array(["a", "b", "c"], object), "x": np.arange(3.0)}, verbose=0
@@ -189,3 +190,40 @@ def test_what_cannot_be_saved_or_written_is_refused_before_the_first_step(no_lea
             assert "ctx.output_dir" in exceptions.for_exception("worker:0", caught.value).text
 
     testing.run_in_process(main, None, regression_rows(8))
+
+
+def test_loaded_saved_models_and_layers_of_any_name_are_saved(no_leaks, tmp_path):
+    def main(value, ctx):
+        import keras
+        import tensorflow as tf
+
+        class Normalization(keras.layers.Layer):
+            def call(self, x):
+                return x
+
+        plain, module = tf.Module(), tf.Module()
+        plain.weight = tf.Variable(0.0)
+        plain.get = tf.function(lambda: plain.weight + 0, input_signature=[])
+        tf.saved_model.save(plain, str(tmp_path / "plain"))
+        module.loaded, module.layer = tf.saved_model.load(str(tmp_path / "plain")), Normalization()
+        module.traced = plain.get.get_concrete_function()
+        checkpoints = ctx.checkpoint_callback()
+        if not checkpoints.restore(module):
+            module.loaded.weight.assign(value)
+            checkpoints.save(1)
+        return float(module.loaded.weight)
+
+    assert [in_process(tmp_path, main, value, [0]) for value in (3.0, 4.0)] == [3, 3]
+
+
+def test_a_program_that_lacks_the_checkpoints_fit_is_told(no_leaks, tmp_path):
+    def main(phases, ctx):
+        import tensorflow as tf
+
+        for epoch in range(phases):
+            if (checkpoints := ctx.checkpoint_callback()).restore(tf.Variable(0)) <= epoch:
+                checkpoints.save(epoch + 1)
+
+    in_process(tmp_path, main, 2, [0])
+    with pytest.raises(ValueError, match="from a later fit or loop"):
+        in_process(tmp_path, main, 1, [0])

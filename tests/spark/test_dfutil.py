@@ -180,3 +180,11 @@ def test_a_file_past_the_limit_is_refused_before_any_job(sc, tmp_path):
     with pytest.raises(DataError, match=r"huge has 3\.0 GiB"):
         dfutil.loadTFRecords(sc, tmp_path)
     assert sc.statusTracker().getJobIdsForGroup() == jobs
+
+
+@pytest.mark.parametrize("fields", [[1], [1, 1, 2], [2]])
+def test_a_message_that_holds_examples_is_no_example(fields):
+    [(example, _)] = dfutil.toTFExample([("title", "string")])([{"title": "tea"}])
+    record = b"".join(bytes([number << 3 | 2, len(example)]) + example for number in fields)
+    with pytest.raises(DataError, match=r"neither a tf\.train\.Example"):
+        dfutil.fromTFExample([(record, None)])

@@ -168,3 +168,12 @@ def test_a_child_process_is_told_that_it_cannot_read_sparks_rows(sc):
         return rows + feed.next_batch(7)
 
     assert TFCluster.run(sc, main, None, 1).train(sc.range(9, numSlices=1), 1).results == [list(range(9))]
+
+
+def test_join_returns_when_next_batch_has_had_exactly_all_rows(no_leaks):
+    def main(args, ctx):
+        rows = ctx.get_data_feed().next_batch(32)
+        ctx.mgr.get_queue("input").join()
+        return rows
+
+    assert testing.run_in_process(main, None, range(32)) == list(range(32))

@@ -87,45 +87,6 @@ def test_memory_is_bounded_in_a_shuffle_of_many_times_its_size(spark):
     assert not [name for name in files if name.startswith("tmp")]
 
 
-@pytest.mark.slow
-def test_a_shuffle_of_a_few_times_its_memory_is_sorted_with_no_files_of_its_own(spark):
-    def main(args, ctx):
-        from tfos_feed._wire import spool
-
-        spool.append = None
-        batches = ctx.get_data_feed().batches(6, shuffle=True, seed=1)
-        return [[[int(value.rstrip(b"x")) for value in batch["value"]] for batch in batches]]
-
-    wide = spark.range(ROWS, numPartitions=1).selectExpr("binary(rpad(string(id), 50000, 'x')) AS value")
-    report = TFCluster.run(spark, main, None, 2, queue_bytes=12 << 20).train(wide, 1)
-    narrow = shuffled(spark, spark.range(ROWS), 2, epochs=1, columns="id")
-    assert global_batches(report) == global_batches(narrow)
-
-
-@pytest.mark.slow
-@pytest.mark.skipif(sys.platform != "linux", reason="It reads a process's mappings.")
-def test_between_sweeps_a_few_stripes_stay_open_and_take_no_memory(spark):
-    def main(args, ctx):
-        import psutil
-
-        from tfos_feed._worker.passes import share
-
-        def resident():
-            return [each.rss for each in psutil.Process().memory_maps() if "/stripe-" in each.path]
-
-        share._MOST_OPEN, feed = 3, ctx.get_data_feed()
-        batches = feed.batches(6, shuffle=True)
-        rows = {value for _ in range(50) for value in next(batches)["value"]}
-        between = resident()
-        next(feed.batches(6))
-        return len(rows), between, resident()
-
-    wide = spark.range(ROWS, numPartitions=1).selectExpr("binary(rpad(string(id), 25000, 'x')) AS value")
-    assert TFCluster.run(spark, main, None, 1, queue_bytes=12 << 20).train(wide).results == [
-        (300, [0] * 3, [])
-    ]
-
-
 def test_a_shuffle_shows_progress_while_the_first_batch_waits(sc, capfd, monkeypatch):
     def slow(number, rows):
         time.sleep(0.5 * (number == 2))

@@ -69,8 +69,9 @@ def fit(args, ctx):
     dataset = dataset.prefetch(args["prefetch"]) if args["prefetch"] else dataset
     x, y = map(np.stack, zip(*ROWS[:12], strict=True))
     for first, last in [(0, 2), (2, 7)] if args["two_fits"] else [(0, 7)]:
-        with scope():
-            model.compile("rmsprop" if first else keras.optimizers.Adam(0.05), "mse", metrics=["mae"])
+        if not first or args["kill"] % 2:
+            with scope():
+                model.compile("rmsprop" if first else keras.optimizers.Adam(0.05), "mse", metrics=["mae"])
         tallies.append(Tally())
         callbacks = [
             ctx.checkpoint_callback(every_steps=args["every_steps"]),

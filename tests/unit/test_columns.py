@@ -1,6 +1,7 @@
 """Ragged arrays, strings, vectors and maps: the same values however the rows are cut, dealt and read."""
 
 import pickle
+import tracemalloc
 
 import numpy as np
 import pyarrow as pa
@@ -18,6 +19,7 @@ from tfos_feed._columns import from_rows, schema, sizes, tables
 from tfos_feed._columns.request import Request
 from tfos_feed._columns.shaping import Shaper
 from tfos_feed._core import dealing, nest, steps
+from tfos_feed._core.messages import Form
 from tfos_feed._feeder import chunks
 from tfos_feed._wire.frames import Payload
 from tfos_feed._wire.shared_memory import Room
@@ -42,7 +44,7 @@ def arrow_of(rows, struct):
 def chunks_of(rows, form, struct, workers, chunk_bytes):
     if not struct:
         return chunks.of_rows(rows, form, workers, chunk_bytes)
-    picks, batch = schema.picks(struct.fields, form), arrow_of(rows, struct)
+    picks, batch = schema.picks(schema.Schema(struct.fields), form), arrow_of(rows, struct)
     names = [pick.name for pick in picks]
     picked = pa.record_batch([tables.inside(batch[p.position], p.steps) for p in picks], names)
     return chunks.of_arrow([picked], names, form, workers, chunk_bytes)
@@ -83,22 +85,13 @@ def batches(partitions, struct=None, size=2, patience=1 << 20, **options):
 
 
 def tensors(stripes, request):
-    """As a loop in Python gets them, which must be what a graph makes of each batch alone."""
-    import tensorflow as tf
-
     from tfos_feed._worker.tf_data.tensors import BatchLayout
-
-    def described(batch):
-        parts = tf.nest.flatten(batch, expand_composites=True)
-        return list(map(type, batch)), [(t.dtype, t.shape, repr(t.numpy().tolist())) for t in parts]
 
     shaper, layout = Shaper(request), None
     for bundle, count in bundles_of(stripes, request, shaper):
         layout = layout or BatchLayout.of(Batch(bundle, count).block(), shaper)
-        for number, batch in enumerate(layout.batches(bundle, count)):
-            made = layout.arrays(Batch(bundle, count, number).block())
-            assert described(batch) == described(layout.tensors(list(map(tf.constant, made, layout.types))))
-            yield shaper.build(batch)
+        for number in range(count):
+            yield shaper.build(layout.at_once(Batch(bundle, count, number).block()))
 
 
 @given(
@@ -117,9 +110,9 @@ def test_values_do_not_depend_on_how_rows_are_cut_dealt_and_read(seed, has_schem
         assert len({tuple((c.dtype, c.ndim) for _, c in nest.leaves(batch)) for batch in made}) == 1
 
 
-@given(st.integers(0, 2**32), st.booleans(), st.integers(1, 3), st.integers(1, 5))
+@given(st.integers(0, 2**32), st.booleans(), st.integers(1, 3))
 @settings(max_examples=200)
-def test_values_do_not_depend_on_the_sweeps_in_which_a_shuffle_reads_them(seed, has_schema, workers, sweeps):
+def test_values_do_not_depend_on_the_worker_that_a_shuffle_gives_them_to(seed, has_schema, workers):
     table = Table.of(seed, width=3)
     options, expected = table.reading([row for rows in table.partitions for row in rows], has_schema)
     request, total = Request(3, **options), sum(map(len, table.partitions))
@@ -131,11 +124,7 @@ def test_values_do_not_depend_on_the_sweeps_in_which_a_shuffle_reads_them(seed, 
             for rank in range(workers):
                 count, payload = chunk.with_ids(ids).chosen(ids % workers == rank, Room())
                 stripes += [Payload(*map(bytes, payload.parts)).open()] if count else []
-    width = total // sweeps + 1
-    parts = [
-        each.part(0, range(start, start + width)) for start in range(0, total, width) for each in stripes
-    ]
-    assert rows_of(arrays_of([part["rows"] for part in parts if len(part["ids"])], request)) == expected
+    assert rows_of(arrays_of([stripe["rows"] for stripe in stripes], request)) == expected
 
 
 @given(st.integers(0, 2**32), st.integers(1, 3))
@@ -183,15 +172,6 @@ def test_a_bundle_does_not_hold_many_batches_that_padding_has_made_large():
 
     bundles, _ = counts([[]] * 20 + [[[0.5] * 1000]] * 4 + [[]] * 20, types.ArrayType(FLOATS), pad=100)
     assert {count for _, count in bundles} == {1}
-
-    from tfos_feed._worker.tf_data import tensors
-
-    [(bundle, count), *_], shaper = counts([[0.5] * (n % 3) for n in range(50)], FLOATS, pad=True)
-    with pytest.MonkeyPatch.context() as patch:
-        made, whole = [], tensors._whole
-        patch.setattr(tensors, "_whole", lambda *given: made.append(given) or whole(*given))
-        next(tensors.BatchLayout.of(bundle, shaper).batches(bundle, count))
-    assert count > 5 and len(made) == 1
 
 
 def test_long_and_ragged_rows_may_be_of_a_type_that_is_not_numpy_s_own():
@@ -401,3 +381,61 @@ def test_a_graph_and_a_loop_in_python_get_the_same_tensors_from_one_iterator(no_
     assert (
         testing.run_in_process(main, None, rows, 3) == [[r | {"v": list(r["v"].toArray())} for r in rows]] * 3
     )
+
+
+@pytest.mark.parametrize("shapes", [[(128, 128)] * 3, [(2,), (3,), (1,)]], ids=["dense", "ragged"])
+@pytest.mark.parametrize("options", [{}, {"dtypes": ">f8"}], ids=["as they are", "declared"])
+def test_values_arrive_as_they_were_sent_in_either_byte_order(shapes, options):
+    rows, request = [np.full(shape, n + 0.5, ">f4") for n, shape in enumerate(shapes)], Request(3, **options)
+    [stripes] = stripes_of([rows], request.form("train"))
+    [arrays], [tensor] = arrays_of(stripes, request), tensors(stripes, request)
+    assert all(row.dtype.isnative for row in arrays)
+    assert (
+        [row.numpy().tolist() for row in tensor]
+        == [row.tolist() for row in arrays]
+        == [r.tolist() for r in rows]
+    )
+
+
+@pytest.mark.parametrize(
+    ("values", "message"),
+    [(["fine", "é", "a\udc80"], "lone surrogate"), ([np.longdouble(1)] * 3, "no tensor has")],
+)
+def test_what_no_tensor_holds_is_a_data_error_that_names_the_column(values, message):
+    request = Request(2)
+    with pytest.raises(DataError, match=f"Column 'x' .*{message}"):
+        list(tensors(*stripes_of([[{"x": value} for value in values]], request.form("train")), request))
+
+
+@pytest.mark.timeout(40)  # It takes a few seconds, and took minutes while time grew with the columns' square.
+@pytest.mark.parametrize("has_schema", [False, True])
+def test_twenty_thousand_columns_with_options_by_name(has_schema):
+    names = [f"c{n}" for n in range(20_000)]
+    inner = types.StructType([types.StructField(name, types.DoubleType()) for name in names[:2000]])
+    struct = types.StructType([*(types.StructField(name, types.DoubleType()) for name in names)]).add(
+        "s", inner
+    )
+    kind, inner_kind = Row(*names, "s"), Row(*inner.names)
+    rows = [kind(*[row + 0.5] * len(names), inner_kind(*[1.0] * len(inner))) for row in range(3)]
+    chosen = names + [f"s.{name}" for name in inner.names]
+    options = {
+        "columns": chosen,
+        "fill_null": dict.fromkeys(chosen, 0),
+        "dtypes": dict.fromkeys(chosen, "float32"),
+    }
+    [batch] = batches([rows], struct if has_schema else None, size=3, **options)
+    assert batch.dtype == np.float32 and batch.sum(1).tolist() == [12_000, 32_000, 52_000]
+
+
+@pytest.mark.parametrize("kind", ["array", "bytes"])
+def test_memory_is_bounded_by_two_chunks_in_a_feeder_of_large_rows(kind):
+    size, workers = 20 << 20, 2
+    rows = (np.zeros(size, np.uint8) if kind == "array" else bytes(size) for _ in range(10))
+    tracemalloc.start()
+    for chunk in chunks.of_rows(rows, Form(), workers, 1 << 20):
+        for rank in range(workers):
+            chunk.stripe(*dealing.stripe(chunk.rows, rank, workers, 0), Room())
+        del chunk
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 2.1 * workers * size

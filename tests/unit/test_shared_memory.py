@@ -65,7 +65,7 @@ def test_values_arrive_as_they_were_sent_through_a_slot(either_build, arrow, wor
             rows, payload = chunk.stripe(*share, room)
             if rows:
                 # A retry may get no slot, or run on another host.
-                assert room.checksum(payload, 0) == Room().checksum(chunk.stripe(*share, Room())[1], 0)
+                assert payload.checksum(0) == chunk.stripe(*share, Room())[1].checksum(0)
                 sent = room.refer(payload)
                 placed += isinstance(sent, Placed)
                 sent = Payload(*map(bytearray, Payload.of(sent).parts)).open()
@@ -193,7 +193,7 @@ def test_a_stripe_for_the_disk_leaves_its_slot_with_the_feeder(tmp_path):
             put(feeder, partition, slot)
             assert slot_for(other) is None and slot_for(feeder) == slot
         items, _ = other.proxy(calls.FeedQueue).get(1, [])
-        assert [set(spool.Mapped(item.payload).message.open()) for item in items] == [{1}, {2}]
+        assert [set(next(spool.read(item.payload)).open()) for item in items] == [{1}, {2}]
 
 
 def test_a_send_that_fails_leaves_nothing_that_crashes_the_cycle_collector():

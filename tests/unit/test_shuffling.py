@@ -3,7 +3,6 @@
 import os
 
 import numpy as np
-import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from programs import read_ids
@@ -51,24 +50,13 @@ def test_a_full_shuffle_mixes_rows_that_do_not_fit_in_memory(tmp_path):
     assert abs(np.corrcoef(out, np.arange(20_000))[0, 1]) < 0.03 and not os.listdir(tmp_path)
 
 
-@given(st.integers(0, 300), st.integers(1, 4), st.integers(1, 20), st.sampled_from([200, 100_000]))
-def test_sweeps_give_every_row_once_in_the_order_of_its_key(tmp_path_factory, rows, workers, sweeps, memory):
+@given(st.integers(0, 300), st.integers(1, 4), st.sampled_from([200, 100_000]))
+def test_a_sort_gives_every_row_once_in_the_order_of_its_key(tmp_path_factory, rows, workers, memory):
     keys, space = range(7, 7 + rows * workers, workers), Space(memory, str(tmp_path_factory.getbasetemp()))
     stripes = np.array_split(np.random.default_rng(rows).permutation(keys).astype(int), 5)
-
-    def read(wanted):
-        return ([part] for ids in stripes if len(part := ids[np.isin(ids, wanted)]))
-
-    blocks = shuffling.in_sweeps(read, lambda: [()], keys, sweeps, space)
+    given = ([ids] for ids in stripes if len(ids))
+    blocks = shuffling.by_last_column(given, lambda: [()], rows, range(7, keys.stop), space)
     assert [key for block in blocks for key in block[0]] == list(keys)
-
-
-@pytest.mark.parametrize(
-    ("stripes", "fixed_bytes", "sweeps"),
-    [(0, 0, 1), (2, 50_000, 1), (90, 50_000, 31), (900, 50_000, 1), (90, 8 << 20, 1)],
-)
-def test_stripes_are_swept_only_where_opening_them_again_is_cheap(stripes, fixed_bytes, sweeps):
-    assert shuffling.sweeps_for([8 << 20] * stripes, fixed_bytes, Space(64 << 20, "")) == sweeps
 
 
 def test_a_seeded_shuffle_repeats_and_differs_in_each_epoch(no_leaks):

@@ -2,25 +2,21 @@
 
 import itertools
 import os
-import platform
 import random
 import shutil
 import sys
 import sysconfig
 from collections import namedtuple
-from pathlib import Path
 
-import google_crc32c
 import numpy as np
-import pyarrow as pa
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from pyspark.sql import Row
 
 from tfos_feed import DataError
-from tfos_feed._columns import arrays, compiled, cutting, from_rows, packing
-from tfos_feed._columns.layouts import Ragged, Text, buffers_of, offsets_for
+from tfos_feed._columns import arrays, compiled, from_rows, packing
+from tfos_feed._columns.layouts import Ragged, offsets_for
 from tfos_feed._columns.packer import Packer
 from tfos_feed._columns.request import Request
 from tfos_feed._columns.shaping import Shaper
@@ -32,8 +28,6 @@ from tfos_feed._wire.shared_memory import Room
 CAN_COMPILE = shutil.which(sysconfig.get_config_var("CC").split()[0]) and os.path.exists(
     f"{sysconfig.get_path('include')}/Python.h"
 )
-CPU = Path("/proc/cpuinfo")
-CAN_STREAM = "avx2" in CPU.read_text() if CPU.exists() else platform.machine() == "x86_64"
 # Where there is a compiler, a build that has failed must not go unnoticed.
 pytestmark = pytest.mark.skipif(not (compiled.speedups or CAN_COMPILE), reason="There is no C compiler.")
 
@@ -200,16 +194,10 @@ def test_offsets_beyond_the_items_are_refused(offsets):
     items, offsets, first = np.zeros(5, np.uint8), np.array(offsets), np.array([0])
     for call in [
         lambda: compiled.speedups.views(items, offsets),
-        lambda: compiled.speedups.texts(items, offsets, True, 1, 0),
-        lambda: compiled.speedups.texts(items, np.array([0, 5]), True, *offsets),
-        lambda: compiled.speedups.gather([(offsets, items, first)], np.empty(6, np.uint8), False),
-        lambda: compiled.speedups.gather([(np.array([0, 5]), items, offsets)], np.empty(10, np.uint8), True),
-        lambda: compiled.speedups.gather([(None, items, offsets)], np.empty(1, np.uint8), False),
+        lambda: compiled.speedups.gather([(offsets, items, first)], np.empty(6, np.uint8)),
+        lambda: compiled.speedups.gather([(np.array([0, 5]), items, offsets)], np.empty(10, np.uint8)),
         lambda: compiled.speedups.measure([(np.array([0, 5]), items, offsets)], np.zeros(3, np.int32)),
         lambda: compiled.speedups.measure([(offsets, items, slice(None))], np.zeros(2, np.int32)),
-        lambda: compiled.speedups.collect([items], np.array([0, *offsets]), np.empty(6, np.uint8)),
-        lambda: compiled.speedups.collect([items], np.array([offsets[0] or 1, 0, 5]), items.copy()),
-        lambda: compiled.speedups.collect([items], np.array([0, 0, 5]), np.empty(offsets[1], np.uint8)),
         lambda: compiled.speedups.spread(items, offsets, np.empty((2, 2), np.uint8)),
     ]:
         with pytest.raises(ValueError, match="offsets"):
@@ -220,12 +208,9 @@ def test_offsets_beyond_the_items_are_refused(offsets):
     st.integers(0, 2**32),
     st.sampled_from([3, 40, 3000]),
     st.sampled_from(["u1", "f8"]),
-    st.booleans(),
     st.lists(st.slices(12) | st.lists(st.integers(0, 11)).map(lambda rows: np.array(rows, int)), max_size=4),
 )
-def test_rows_are_gathered_with_their_checksum_and_nothing_else_is_written(
-    seed, longest, dtype, streams, chosen
-):
+def test_rows_are_gathered_and_nothing_else_is_written(seed, longest, dtype, chosen):
     rng, pieces, rows = np.random.default_rng(seed), [], []
     for place in chosen:
         offsets = offsets_for(rng.integers(longest, size=12)).astype(rng.choice(["i4", "i8"]))
@@ -236,71 +221,5 @@ def test_rows_are_gathered_with_their_checksum_and_nothing_else_is_written(
     ends, memory = np.full(len(rows) + 1, 9, rng.choice(["i4", "i8"])), np.zeros(len(expected) + 150, dtype)
     compiled.speedups.measure(pieces, ends)
     assert ends.tolist() == [0, *itertools.accumulate(map(len, rows))]
-    found = compiled.speedups.gather(pieces, memory[start:][: len(expected)], streams)
+    compiled.speedups.gather(pieces, memory[start:][: len(expected)])
     assert memory.tolist() == [0] * start + expected.tolist() + [0] * (150 - start)
-    assert found == (google_crc32c.value(expected.tobytes()) if streams and CAN_STREAM else None)
-
-
-@given(st.integers(0, 2**32), st.lists(st.integers(1, 30), min_size=1, max_size=5))
-def test_a_shuffle_takes_long_rows_from_their_pieces_with_their_checksum(seed, sizes):
-    rng, count = np.random.default_rng(seed), sum(sizes)
-    values = [rng.bytes(rng.choice([0, 3, 5000, 9000])) for _ in range(count)]
-    matrix, ids = rng.random((count, 3, 400))[..., ::2], rng.permutation(count)
-    pieces = [
-        {"x": Text(pa.array(values)[start:stop], (stop - start,)), "y": matrix[start:stop]}
-        for start, stop in itertools.pairwise(itertools.accumulate(sizes, initial=0))
-    ]
-    chunk = chunks.Chunk(count, pieces, True, sizes).with_ids(ids)
-    _, payload = chunk.chosen(ids % 2 == 0, room := Room())
-    found, rows = payload.open().part(0, None)["rows"], np.argsort(ids)[::2]
-    assert arrays.plain(found["x"]).tolist() == [values[row] for row in rows]
-    assert described(found["y"]) == described(matrix[rows])
-    assert room.checksum(payload, 5) == Room().checksum(payload, 5)
-
-
-def data_and_offsets(values):
-    offsets, data = buffers_of(pa.array(values, pa.string()))
-    return data, offsets
-
-
-@given(st.lists(st.text()) | st.lists(st.text(st.characters(max_codepoint=127))), st.integers(0, 3))
-def test_strings_and_bytes_are_made_as_python_makes_them(values, skipped):
-    buffers, count = data_and_offsets(["é"] * skipped + values + ["é"]), len(values)
-    assert compiled.speedups.texts(*buffers, True, count, skipped).tolist() == values
-    assert compiled.speedups.texts(*buffers, False, count, skipped).tolist() == list(map(str.encode, values))
-
-
-@given(st.lists(st.text("\0aé", max_size=9) | st.text("\0a", min_size=14, max_size=17)), st.integers(3, 5))
-def test_short_strings_that_repeat_are_made_once(words, repeats):
-    values = words * repeats
-    made = compiled.speedups.categories(*data_and_offsets(values))
-    if len(set(values)) * 4 > len(values) or any(len(word.encode()) > 16 for word in words):
-        assert made is None
-    else:
-        assert made.tolist() == values and len(set(map(id, made))) == len(set(values))
-
-
-@pytest.mark.parametrize("different", [300, 2048, 2049])
-def test_batches_have_their_own_strings_however_many_differ(different):
-    values = [f"word {n % different}" for n in range(9000)]
-    made = list(cutting.batches(Text(pa.array(["before", *values]), (9001,))[1:], 3, None, ()))
-    assert [batch.tolist() for batch in made] == [values[:3000], values[3000:6000], values[6000:]]
-    assert (made[0][0] is made[0][different]) == (different <= 2048)
-    references = sys.getrefcount(made[0][0]) - 1
-    assert references == (values.count(values[0]) if different <= 2048 else 1)
-    made[0][:] = "changed"
-    assert made[1].tolist() == values[3000:6000]
-
-
-def test_a_stripe_of_long_rows_has_one_checksum_however_that_is_taken(monkeypatch):
-    def checksum(values):
-        table = pa.record_batch({"x": [row.tobytes() for row in values], "y": list(values)})
-        *_, chunk = chunks.of_arrow([table.slice(0, 500), table.slice(500)], "xy", Form(), 2, 1 << 30)
-        _, payload = chunk.stripe(*dealing.stripe(chunk.rows, 1, 2, 0), room := Room())
-        assert payload.nbytes > 4 << 20 and room.checksum(payload, 5) == Room().checksum(payload, 5)
-        return room.checksum(payload, 5)
-
-    monkeypatch.setattr(chunks, "_FIRST_BYTES", 1 << 30)
-    values = np.random.default_rng(0).random((1000, 1000))
-    before, values[301, 7] = checksum(values), 2
-    assert checksum(values) != before

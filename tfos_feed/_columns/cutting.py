@@ -1,19 +1,17 @@
 """A column of several whole batches, as what `batches` hands out.
 
-What is the same for all of them is done once. Objects are made a batch at a time, so that they stay in the cache,
-unless they are a few strings that repeat.
+What is the same for all of them is done once. Objects are made a batch at a time, so that they stay in the cache.
 """
 
 import copy
 from collections.abc import Iterator
-from functools import partial
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
 from tfos_feed._columns import arrays, compiled
-from tfos_feed._columns.layouts import Column, Ragged, Sparse, Text, buffers_of, owned
+from tfos_feed._columns.layouts import Column, Ragged, Sparse, Text, owned
 from tfos_feed._core.nest import Path
 
 
@@ -27,11 +25,6 @@ def batches(column: Column, count: int, pad: int | bool | None, path: Path) -> I
             return (arrays.plain(arrays.pad(column[at : at + size], pad, path)) for at in starts)
         case np.ndarray():
             return iter(owned(column).reshape(count, size, *column.shape[1:]))
-        case Text(ndim=1) if compiled.speedups:
-            (offsets, data), decode = buffers_of(column.array), column.kind == "string"
-            if decode and (strings := compiled.speedups.categories(data, offsets)) is not None:
-                return iter(strings.reshape(count, size))
-            return map(partial(compiled.speedups.texts, data, offsets, decode, size), starts)
         case Ragged(items=np.ndarray()) if compiled.speedups:
             items = owned(column.items)
             return (compiled.speedups.views(items, column.offsets[at : at + size + 1]) for at in starts)

@@ -3,10 +3,7 @@
 import contextlib
 import datetime
 import decimal
-import marshal
-import struct
 from collections.abc import Mapping, Sequence
-from functools import lru_cache
 from itertools import chain
 from operator import attrgetter, itemgetter
 from typing import Any
@@ -24,37 +21,68 @@ from tfos_feed.errors import DataError
 def convert(rows: Sequence[Any], form: Form) -> Any:
     if form.columns is None:
         return _column(rows, (), form.rules)
+    table = _Table(rows)
     for demand in form.demands:
         if demand.needs in ("arrays", "vectors"):
-            _choose(rows[:1], demand.name)  # It has to exist, even if it is not read.
-    chosen = (_choose(rows, name) for name in form.columns)
-    return {name: _column(values, (name,), form.rules) for name, values in chosen}
+            table.choose(demand.name)  # It has to exist, even if it is not read.
+    return {name: _column(values, (name,), form.rules) for name, values in map(table.choose, form.columns)}
 
 
-def _choose(rows: Sequence[Any], name: Name) -> tuple[Name, list[Any]]:
-    """A column's values, or those of a field or key inside one."""
-    if isinstance(name, str) and "." in name:
-        head, rest = nest.split(name, names_of(next((row for row in rows if row is not None), None)))
-        if head is not None and rest is not None:
-            return nest.Inner(name), [_inside(value, rest, name) for value in _pick(rows, head)]
-    return name, _pick(rows, name)
+class _Table:
+    """Rows, whose columns are chosen by name or position."""
 
+    def __init__(self, rows: Sequence[Any]) -> None:
+        self._rows, self._kinds = rows, set(map(type, rows))
+        self._by_value: dict[int, nest.Names] = {}  # By id. The rows keep their values alive.
+        self._by_names: dict[tuple[Name, ...], nest.Names] = {}
 
-def _inside(value: Any, name: str | None, whole: str) -> Any:
-    if value is None or name is None:
-        return value
-    if isinstance(value, Mapping) and name in value:
-        return value[name]
-    if isinstance(value, list):
-        return [_inside(item, name, whole) for item in value]
-    head, rest = nest.split(name, names := names_of(value))
-    if isinstance(value, Mapping):
-        has_parts = head is not None and (rest is None or isinstance(value[head], Mapping | tuple | list))
-        return _inside(value[head], rest, whole) if has_parts else None
-    if head is None:
-        has = f"the fields {names}" if names else f"no field or key {name!r}"
-        raise DataError(f"There is no column {whole!r}: a value of type {type(value).__name__} has {has}.")
-    return _inside(value[names.index(head)], rest, whole)
+    def choose(self, name: Name) -> tuple[Name, list[Any]]:
+        """A column's values, or those of a field or key inside one."""
+        if isinstance(name, str) and "." in name:
+            head, rest = self._names(next((row for row in self._rows if row is not None), None)).split(name)
+            if head is not None and rest is not None:
+                return nest.Inner(name), [self._inside(value, rest, name) for value in self.pick(head)]
+        return name, self.pick(name)
+
+    def pick(self, name: Name) -> list[Any]:
+        if self._kinds == {dict} or (self._kinds == {tuple} and isinstance(name, int)):
+            with contextlib.suppress(LookupError):  # The slow way says which row it was.
+                return list(map(itemgetter(name), self._rows))
+        return [None if row is None else self._field(row, name) for row in self._rows]
+
+    def _field(self, row: Any, name: Name) -> Any:
+        is_key = isinstance(row, Mapping) or (isinstance(name, int) and isinstance(row, tuple | list))
+        try:
+            return row[name if is_key else self._names(row).positions[name][0]]
+        except LookupError:
+            raise DataError(f"There is no column {name!r}. A row's columns are {names_of(row)}.") from None
+
+    def _inside(self, value: Any, name: str | None, whole: str) -> Any:
+        if value is None or name is None:
+            return value
+        if isinstance(value, Mapping) and name in value:
+            return value[name]
+        if isinstance(value, list):
+            return [self._inside(item, name, whole) for item in value]
+        names = self._names(value)
+        head, rest = names.split(name)
+        if isinstance(value, Mapping):
+            has_parts = head is not None and (rest is None or isinstance(value[head], Mapping | tuple | list))
+            return self._inside(value[head], rest, whole) if has_parts else None
+        if head is None:
+            has = f"the fields {names.all}" if names.all else f"no field or key {name!r}"
+            raise DataError(
+                f"There is no column {whole!r}: a value of type {type(value).__name__} has {has}."
+            )
+        return self._inside(value[names.positions[head][0]], rest, whole)
+
+    def _names(self, value: Any) -> nest.Names:
+        if id(value) not in self._by_value:
+            names = tuple(names_of(value))
+            if names not in self._by_names:
+                self._by_names[names] = nest.Names(names)
+            self._by_value[id(value)] = self._by_names[names]
+        return self._by_value[id(value)]
 
 
 def names_of(row: Any) -> list[Name]:
@@ -68,26 +96,6 @@ def names_of(row: Any) -> list[Name]:
 def _is_mixed_list(row: Any) -> bool:
     """Whether a list is a record such as `[pixels, label]`, rather than an array."""
     return isinstance(row, list) and len({_family(type(item)) for item in row if item is not None}) > 1
-
-
-def _pick(rows: Sequence[Any], name: Name) -> list[Any]:
-    def field(row: Any) -> Any:
-        try:
-            if row is None:
-                return None
-            by_position = isinstance(name, int) and isinstance(row, tuple | list)
-            key = name if by_position or isinstance(row, Mapping) else names_of(row).index(name)
-            return row[key]
-        except (LookupError, ValueError):
-            raise DataError(f"There is no column {name!r}. A row's columns are {names_of(row)}.") from None
-
-    kinds = set(map(type, rows))
-    try:
-        if kinds == {dict} or (kinds == {tuple} and isinstance(name, int)):
-            return list(map(itemgetter(name), rows))
-    except LookupError:
-        pass  # The slow way says which row it was.
-    return list(map(field, rows))
 
 
 def _family(kind: type) -> str:
@@ -139,12 +147,8 @@ def _column(values: Sequence[Any], path: Path, rules: Rules) -> Any:
 
 def _numbers(values: Sequence[Any], kinds: set[type]) -> np.ndarray:
     if kinds in ({float}, {int}):
-        code = "d" if kinds == {float} else "q"
-        try:
-            packed = bytearray(struct.Struct(f"{len(values)}{code}").pack(*values))
-            return np.frombuffer(packed, np.float64 if code == "d" else np.int64)
-        except struct.error:
-            pass
+        with contextlib.suppress(OverflowError):
+            return np.fromiter(values, np.float64 if kinds == {float} else np.int64, len(values))
     elif len(kinds) == 1 and issubclass(next(iter(kinds)), np.generic | bool | complex):
         return np.array(values)
     column = casts.objects(values)
@@ -171,8 +175,6 @@ def _times(values: Sequence[Any]) -> list[np.ndarray]:
 
 def _records(values: Sequence[Any], kinds: set[type], path: Path, rules: Rules) -> Any:
     first = values[0]
-    if kinds == {tuple} and (numbers := _tuples_of_numbers(values)):
-        return numbers
     named = isinstance(first, Mapping) or hasattr(first, "__fields__") or hasattr(first, "_fields")
     names = names_of(first) if named else list(range(len(first)))
     if len(set(names)) < len(names) or not names:
@@ -186,55 +188,16 @@ def _records(values: Sequence[Any], kinds: set[type], path: Path, rules: Rules) 
             f"{names_of(other)} in another. Choose fields or keys with columns=, or use lists for "
             "values of varying length."
         )
+    table = _Table(values)
     by_position = other is None and not any(issubclass(kind, Mapping) for kind in kinds)
     fields = (
-        list(map(itemgetter(place), values)) if by_position else _pick(values, name)
+        list(map(itemgetter(place), values)) if by_position else table.pick(name)
         for place, name in enumerate(names)
     )
     converted = [_column(field, (*path, name), rules) for name, field in zip(names, fields, strict=True)]
     if not named:
         return tuple(converted)
     return (nest.Fields if hasattr(first, "_fields") else dict)(zip(names, converted, strict=True))  # type: ignore[arg-type]
-
-
-def _tuples_of_numbers(rows: Sequence[tuple[Any, ...]]) -> tuple[np.ndarray, ...] | None:
-    """`marshal` writes a tag and a fixed-size value for each number: checked and packed in one go, in C."""
-    kinds = tuple(map(type, rows[0]))
-    if not kinds or not set(kinds) <= {float, int}:
-        return None
-    record, places, tags = _marshalled(kinds)
-    try:
-        data = marshal.dumps(list(rows), 2)
-    except ValueError:
-        return None
-    if len(data) != 5 + len(rows) * record.itemsize:
-        return None
-    if (np.frombuffer(data, np.uint8, offset=5).reshape(len(rows), -1)[:, places] != tags).any():
-        return None
-    table = np.frombuffer(data, record, offset=5)
-    return tuple(
-        table[f"f{place}"].astype(np.float64 if kind is float else np.int64)
-        for place, kind in enumerate(kinds)
-    )
-
-
-@lru_cache
-def _marshalled(kinds: tuple[type, ...]) -> tuple[np.dtype, np.ndarray, np.ndarray]:
-    """A tuple of these types as a record, and the places and values of the bytes between its numbers."""
-    tags = dict(enumerate(b"(" + struct.pack("<i", len(kinds))))
-    offsets, end = [], len(tags)
-    for kind in kinds:
-        tags[end] = ord("g" if kind is float else "i")
-        offsets.append(end + 1)
-        end += 9 if kind is float else 5
-    record = np.dtype(
-        {
-            "names": [f"f{place}" for place in range(len(kinds))],
-            "formats": ["<f8" if kind is float else "<i4" for kind in kinds],
-            "offsets": offsets,
-        }
-    )
-    return record, np.array(list(tags)), np.array(list(tags.values()), np.uint8)
 
 
 def _arrays(values: Sequence[Any], kinds: set[type], path: Path, rules: Rules) -> Any:
@@ -254,15 +217,14 @@ def _arrays(values: Sequence[Any], kinds: set[type], path: Path, rules: Rules) -
         dtypes, shapes = set(map(attrgetter("dtype"), values)), set(map(attrgetter("shape"), values))
         if all(dtype.kind in "biufcmM" for dtype in dtypes):
             if len(dtypes) == len(shapes) == 1:
-                return _stacked(values)
-            return _unlike(casts.unify(values), {len(shape) for shape in shapes}, path)
+                return np.array(values, dtypes.pop().newbyteorder("="))
+            native = [value.astype(value.dtype.newbyteorder("="), copy=False) for value in values]
+            return _unlike(casts.unify(native), {len(shape) for shape in shapes}, path)
     if kinds != {list}:
         # A masked array's `tolist` gives None where a value is masked.
         return _column([v.tolist() if hasattr(v, "tolist") else list(v) for v in values], path, rules)
     lengths = np.fromiter(map(len, values), np.int64, len(values))
-    items = _small_integers(values)
-    if items is None:
-        items = _column(list(chain.from_iterable(values)), path, rules)
+    items = _column(list(chain.from_iterable(values)), path, rules)
     return nulls.in_lists(items, lengths, rules, path)
 
 
@@ -282,22 +244,3 @@ def _vectors(rows: Sequence[Any], path: Path, keep: bool) -> Column:
     indices = [vars(row).get("indices", none) for row in rows]
     sizes, sparse = np.array(list(map(len, rows))), np.array([each is not none for each in indices])
     return vectors.column(sizes, sparse, listed(indices), listed([row.values for row in rows]), keep, path)
-
-
-def _stacked(rows: Sequence[Any]) -> np.ndarray:
-    """For small arrays, joining their bytes takes a quarter of NumPy's time."""
-    first = rows[0]
-    if first.dtype.isnative and first.dtype.kind not in "mM":
-        with contextlib.suppress(TypeError):  # One of them is strided.
-            return np.frombuffer(bytearray().join(rows), first.dtype).reshape(len(rows), *first.shape)
-    return np.array(rows)
-
-
-def _small_integers(lists: Sequence[list[Any]]) -> np.ndarray | None:
-    """Pixels are the commonest long lists, and `bytearray` checks and packs them several times faster."""
-    if not lists[0] or type(lists[0][0]) is not int:
-        return None
-    try:
-        return np.frombuffer(b"".join(map(bytearray, lists)), np.uint8).astype(np.int64)
-    except (TypeError, ValueError):
-        return None

@@ -148,11 +148,7 @@ class Text:
         return self[np.arange(len(self))]
 
     def objects(self) -> np.ndarray:
-        if compiled.speedups:
-            offsets, data = buffers_of(self.array)
-            values = compiled.speedups.texts(data, offsets, self.kind == "string", self.size, 0)
-        else:
-            values = self.array.to_numpy(zero_copy_only=False, writable=True)
+        values = self.array.to_numpy(zero_copy_only=False, writable=True)
         return values if len(self.shape) == 1 else values.reshape(self.shape)
 
 

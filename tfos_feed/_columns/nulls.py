@@ -68,6 +68,7 @@ def _filler(fill: Any, like: Column | None, path: Path) -> Column:
     value = np.asarray(fill)
     if value.dtype.kind in "SU":
         value = np.asarray(fill, OBJECT)
+    value = value.astype(value.dtype.newbyteorder("="), copy=False)
     if like is None:
         return value[np.newaxis]
     if isinstance(like, Sparse):

@@ -3,6 +3,7 @@
 It gives what `from_rows` gives, and leaves every row of another form to that.
 """
 
+import math
 from collections.abc import Iterator
 from enum import IntEnum
 from typing import Any, NamedTuple
@@ -41,20 +42,22 @@ class _Step(NamedTuple):
 
 class Packer:
     def __init__(self, like: Any, steps: list[tuple[_Step, ...]]) -> None:
+        """`like` is a nest of columns, which need have no rows."""
         self._like, self._steps = like, steps
         self._columns = [column for _, column in nest.leaves(like)]
-        self.row_bytes = sum(column[:1].nbytes for column in self._columns)
+        self.row_bytes = sum(math.prod(column.shape[1:]) * column.itemsize for column in self._columns)
 
     @classmethod
     def like(cls, row: Any, converted: Any) -> "Packer | None":
         """For rows like this one, given the columns that `from_rows` has made of it and its neighbours."""
-        steps = []
+        steps: list[tuple[_Step, ...]] = []
+        names: dict[Path, nest.Names] = {}
         for path, column in nest.leaves(converted):
             is_numbers = type(column) is np.ndarray and column.size and column.dtype.kind in "biufc"
-            if not (compiled.speedups and is_numbers and (found := _steps(row, path, column))):
+            if not (compiled.speedups and is_numbers and (found := _steps(row, path, column, names))):
                 return None
             steps.append(found)
-        return cls(nest.transform(lambda _, column: column[:1].copy(), converted), steps)
+        return cls(nest.transform(lambda _, column: column[:0].copy(), converted), steps)
 
     def pack(self, rows: Iterator[Any], count: int, multiple: int) -> tuple[int, Any, list[Any]]:
         """Packs a `multiple` of rows, up to `count`: their number, their columns, and rows taken beyond them."""
@@ -68,23 +71,30 @@ class Packer:
         free = np.empty(count * self.row_bytes + 2 * _ALIGN * len(self._columns), np.uint8)
         for like, steps in zip(self._columns, self._steps, strict=True):
             dtype = np.dtype(np.uint8) if steps[-1].action is _Action.BYTE else like.dtype
-            nbytes = count * like.size * dtype.itemsize
+            nbytes = count * math.prod(like.shape[1:]) * dtype.itemsize
             yield free[:nbytes].view(dtype).reshape(count, *like.shape[1:])
             # With a gap, so that the columns do not all compete for one cache set.
             free = free[nbytes + -nbytes % _ALIGN + _ALIGN :]
 
 
-def _steps(value: Any, path: Path, column: np.ndarray) -> tuple[_Step, ...] | None:
-    steps, shape = [], column.shape[1:]
-    for key in path:
-        kind, names = type(value), names_of(value)
-        if key not in names:
+def _steps(
+    value: Any, path: Path, column: np.ndarray, known: dict[Path, nest.Names]
+) -> tuple[_Step, ...] | None:
+    """`known` has the records that an earlier column has passed through. Only the first checks a Row's names."""
+    steps: list[_Step] = []
+    shape = column.shape[1:]
+    for depth, key in enumerate(path):
+        kind, is_first = type(value), path[:depth] not in known
+        if is_first:
+            known[path[:depth]] = nest.Names(names_of(value))
+        positions = known[path[:depth]].positions.get(key)
+        if positions is None:
             return None
         if kind is dict:
             steps.append(_Step(_Action.KEY, kind, len(value), key, {}))
         elif kind is tuple or (kind is list and not steps) or (isinstance(value, tuple) and type(key) is str):
-            fields = {"__fields__": value.__fields__} if hasattr(value, "__fields__") else {}
-            steps.append(_Step(_Action.ITEM, kind, len(value), names.index(key), fields))
+            fields = {"__fields__": value.__fields__} if is_first and hasattr(value, "__fields__") else {}
+            steps.append(_Step(_Action.ITEM, kind, len(value), positions[0], fields))
         else:
             return None
         value = value[steps[-1].key]
@@ -96,7 +106,7 @@ def _steps(value: Any, path: Path, column: np.ndarray) -> tuple[_Step, ...] | No
         steps.append(_Step(_Action.BYTE, kind, 1, None, {}))
     elif (kind, column.dtype, shape) in ((float, np.float64, ()), (int, np.int64, ())):
         steps.append(_Step(_Action.FLOAT if kind is float else _Action.INT, kind, 8, None, {}))
-    elif (kind is np.ndarray or kind is column.dtype.type) and column.dtype.isnative:
+    elif kind is np.ndarray or kind is column.dtype.type:
         steps.append(_Step(_Action.BUFFER, kind, value.nbytes, None, {"dtype": column.dtype, "shape": shape}))
         if (value.dtype, value.shape) != (column.dtype, shape):
             return None

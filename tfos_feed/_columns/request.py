@@ -36,7 +36,7 @@ class Declared:
             raise TypeError(
                 f"dtypes must hold dtypes, 'ragged', 'sparse' or such as 'ragged int32', not {value!r}."
             ) from None
-        return cls(np.dtype(object) if dtype.kind in "SU" else dtype)
+        return cls(np.dtype(object) if dtype.kind in "SU" else dtype.newbyteorder("="))
 
 
 @dataclass(frozen=True)

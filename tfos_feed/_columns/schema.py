@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tfos_feed._core import nest
 from tfos_feed._core.advice import Cure
@@ -10,6 +10,9 @@ from tfos_feed._core.demands import Content, check_demands
 from tfos_feed._core.messages import Form, Name
 from tfos_feed._core.nest import Path
 from tfos_feed.errors import DataError
+
+if TYPE_CHECKING:
+    from pyspark.sql.types import DataType, StructField
 
 _TEXT = {"string", "char", "varchar", "binary"}
 _WHOLE = {"byte": 8, "short": 16, "integer": 32, "long": 64}
@@ -28,15 +31,66 @@ class Pick:
     name: Name
     position: int
     steps: tuple[Step, ...]
-    kind: Any  # Of the values at the end of the steps.
+    kind: "DataType"  # Of the values at the end of the steps.
 
 
-def picks(fields: Sequence[Any], form: Form) -> list[Pick]:
+class Schema:
+    """A DataFrame's or a struct's fields, ready to be looked up by name."""
+
+    def __init__(self, fields: Sequence["StructField"]) -> None:
+        self.fields, self._names = list(fields), nest.Names(field.name for field in fields)
+        self._structs: dict[int, Schema] = {}  # By the type's id.
+
+    def find(self, name: Name) -> Pick:
+        fields, names = self.fields, self._names
+        if isinstance(name, int) and -len(fields) <= name < len(fields):
+            return Pick(name, name % len(fields), (), fields[name].dataType)
+        head, rest = names.split(str(name))
+        if head is None:
+            raise DataError(f"There is no column {name!r}. The DataFrame's columns are {names.all}.")
+        position, *others = names.positions[head]
+        if others:
+            raise DataError(f"The DataFrame has {len(others) + 1} columns named {head!r}. Rename them.")
+        try:
+            steps, kind = self._inside(fields[position].dataType, rest)
+        except LookupError as error:
+            raise DataError(f"There is no column {name!r}: {error.args[0]}") from None
+        return Pick(nest.Inner(name) if steps else name, position, steps, kind)
+
+    def _inside(self, kind: Any, name: str | None) -> tuple[tuple[Step, ...], "DataType"]:
+        if name is None:
+            return (), kind
+        step: Step
+        rest: str | None
+        match kind.typeName():
+            case "array":
+                step, inner, rest = ("each", None), kind.elementType, name
+            case "struct":
+                if id(kind) not in self._structs:
+                    self._structs[id(kind)] = Schema(kind.fields)
+                struct = self._structs[id(kind)]
+                head, rest = struct._names.split(name)
+                if head is None or len(struct._names.positions[head]) > 1:
+                    raise LookupError(f"its struct has the fields {kind.names}.")
+                step, inner = ("field", head), struct.fields[struct._names.positions[head][0]].dataType
+            case "map":
+                inner, key, rest = kind.valueType, name, None
+                # A key may have dots in it, unless something can lie inside its value.
+                if "." in name and any(word in inner.simpleString() for word in ("struct<", "map<")):
+                    key, rest = name.split(".", 1)
+                step = "key", _key(key, kind.keyType)
+            case _:
+                raise LookupError(f"a value of type {kind.simpleString()} has no field or key {name!r}.")
+        steps, found = self._inside(inner, rest)
+        return (step, *steps), found
+
+
+def picks(schema: Schema, form: Form) -> list[Pick]:
     """Raises DataError if the form cannot be served."""
-    wanted = [field.name for field in fields] if form.columns is None else form.columns
+    wanted = [field.name for field in schema.fields] if form.columns is None else form.columns
     if not wanted:
         raise DataError("The DataFrame has no columns.")
-    chosen = [find(fields, name) for name in wanted]
+    chosen = list(map(schema.find, wanted))
     contents: dict[Path, Content] = {}
     for pick in chosen:
         if problem := unsupported(pick.kind):
@@ -50,7 +104,7 @@ def picks(fields: Sequence[Any], form: Form) -> list[Pick]:
             )
         contents |= dict(_contents(pick.kind, (pick.name,), ("each", None) in pick.steps))
     for name in check_demands(form, contents):
-        find(fields, name)
+        schema.find(name)
     return chosen
 
 
@@ -88,47 +142,6 @@ def _contents(kind: Any, path: Path, listed: bool) -> Iterator[tuple[Path, Conte
     if name in _SUPPORTED:
         vectors = name == "vectorudt"
         yield path, Content(arrays=listed or vectors, vectors=vectors and not listed, text=name in _TEXT)
-
-
-def find(fields: Sequence[Any], name: Name) -> Pick:
-    names = [field.name for field in fields]
-    if isinstance(name, int) and -len(names) <= name < len(names):
-        return Pick(name, name % len(names), (), fields[name].dataType)
-    head, rest = nest.split(str(name), names)
-    if head is None:
-        raise DataError(f"There is no column {name!r}. The DataFrame's columns are {names}.")
-    if names.count(head) > 1:
-        raise DataError(f"The DataFrame has {names.count(head)} columns named {head!r}. Rename them.")
-    position = names.index(head)
-    try:
-        steps, kind = _inside(fields[position].dataType, rest)
-    except LookupError as error:
-        raise DataError(f"There is no column {name!r}: {error.args[0]}") from None
-    return Pick(nest.Inner(name) if steps else name, position, steps, kind)
-
-
-def _inside(kind: Any, name: str | None) -> tuple[tuple[Step, ...], Any]:
-    if name is None:
-        return (), kind
-    step: Step
-    match kind.typeName():
-        case "array":
-            step, inner, rest = ("each", None), kind.elementType, name
-        case "struct":
-            head, rest = nest.split(name, kind.names)  # type: ignore[assignment]
-            if kind.names.count(head) != 1:
-                raise LookupError(f"its struct has the fields {kind.names}.")
-            step, inner = ("field", head), kind[head].dataType
-        case "map":
-            inner = kind.valueType
-            # A key may have dots in it, unless something can lie inside its value.
-            has_parts = any(word in inner.simpleString() for word in ("struct<", "map<"))
-            key, rest = name.split(".", 1) if has_parts and "." in name else (name, None)  # type: ignore[assignment]
-            step = "key", _key(key, kind.keyType)
-        case _:
-            raise LookupError(f"a value of type {kind.simpleString()} has no field or key {name!r}.")
-    steps, found = _inside(inner, rest)
-    return (step, *steps), found
 
 
 def _key(text: str, kind: Any) -> str | int:

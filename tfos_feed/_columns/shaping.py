@@ -86,8 +86,7 @@ class Shaper:
         chosen = whole if self._request.columns is None else self._select(self._request.columns, whole)
         leaves = [leaf for _, leaf in nest.leaves(chosen)]
         if first:
-            positions = itertools.count()
-            self.build = nest.builder(nest.transform(lambda *_: next(positions), chosen))
+            self.build = nest.builder(chosen)
             self.paths = [leaf.path for leaf in leaves]
             self.pads = [self._pad_for(leaf) if leaf.path in found else None for leaf in leaves]
         # A column that is chosen twice must not change in one place when the user changes it in the other.
@@ -128,18 +127,22 @@ class Shaper:
     def _with_fields(self, found: dict[Path, Column], expected: list[Path]) -> dict[Path, Column]:
         """A struct that is null in all of a chunk's rows, or a list of them that is empty, shows no fields."""
         spread: dict[Path, Column] = {}
+        below: dict[Path, list[Path]] = {}
+        for path in expected:
+            for length in range(len(path) + 1):
+                below.setdefault(path[:length], []).append(path)
         for path, column in found.items():
-            fields = [p for p in expected if p[: len(path)] == path]
+            fields = below.get(path, [])
             spread |= dict.fromkeys(fields if fields and not shows_items(column) else [path], column)
         if spread.keys() != set(expected):
             before, now = ([nest.dotted(path) for path in paths] for paths in (expected, spread))
-            late = any(path[:n] in expected for path in spread for n in range(len(path)))
-            advice = (
-                " If a struct is null or empty in all the first rows, feed a DataFrame, which has a schema."
+            problem, known = (
+                f"The rows differ in their fields: {before} in some, {now} in others.",
+                set(expected),
             )
-            raise DataError(
-                f"The rows differ in their fields: {before} in some, {now} in others.{advice * late}"
-            )
+            if any(path[:n] in known for path in spread for n in range(len(path))):
+                problem += " If a struct is null or empty in all the first rows, feed a DataFrame, which has a schema."
+            raise DataError(problem)
         return spread
 
     def _select(self, wanted: Any, whole: dict[Any, Any]) -> Any:

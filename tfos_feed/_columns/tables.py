@@ -45,7 +45,7 @@ class Table:
             pick.name: from_arrow.convert(
                 inside(self._batch.column(pick.position).slice(start), pick.steps), (pick.name,), form.rules
             )
-            for pick in schema.picks(self._heading.fields, form)
+            for pick in schema.picks(schema.Schema(self._heading.fields), form)
         }
 
     @cached_property

@@ -43,9 +43,9 @@ def of_dense(matrix: np.ndarray) -> Sparse:
     return Sparse(sizes, Ragged(offsets, places.astype(np.int32)), Ragged(offsets, matrix[rows, places]))
 
 
-def coordinates(column: Sparse, batch_size: int | None = None) -> np.ndarray:
-    """The row and the index of each value. Rows are numbered anew in each batch."""
+def coordinates(column: Sparse) -> np.ndarray:
+    """The row and the index of each value."""
     pairs = np.empty((len(column.indices.items), 2), np.int64)
-    pairs[:, 0] = np.repeat(np.arange(len(column)) % (batch_size or len(column) or 1), column.indices.lengths)
+    pairs[:, 0] = np.repeat(np.arange(len(column)), column.indices.lengths)
     pairs[:, 1] = column.indices.items
     return pairs

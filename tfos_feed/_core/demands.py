@@ -19,8 +19,13 @@ class Content:
 def check_demands(form: Form, contents: Mapping[Path, Content | None]) -> list[Name]:
     """None is a column that has shown only nulls. Returns names that are not read, but have to exist."""
     unread = []
+    by_name: dict[Name, dict[Path, Content | None]] = {}
+    for path, content in contents.items():
+        for key in nest.keys_for(path):
+            by_name.setdefault(key, {})[path] = content
+    typed = {demand.name: demand.name for demand in form.demands if demand.argument == "dtypes"}
     for demand in form.demands:
-        named = {path: each for path, each in contents.items() if demand.name in nest.keys_for(path)}
+        named = by_name.get(demand.name, {})
         known = [each for each in named.values() if each]
         label = nest.label((demand.name,))
         if not named and form.columns is None:
@@ -36,16 +41,8 @@ def check_demands(form: Form, contents: Mapping[Path, Content | None]) -> list[N
             raise DataError(f"{label} holds no arrays, so {demand.argument} cannot apply to it.")
         if demand.needs == "vectors" and not any(each.vectors for each in known):
             raise DataError(f"{label} holds no ML vectors, so dtypes cannot declare it sparse.")
-        if (
-            demand.needs == "numbers"
-            and len(known) == 1
-            and known[0].text
-            and _is_nearest(demand.name, form, *named)
-        ):
+        is_text = len(known) == 1 and known[0].text
+        # An entry for a field overrides that for its struct.
+        if demand.needs == "numbers" and is_text and nest.option_for(typed, *named) == demand.name:
             raise DataError(f"{label} holds text, so dtypes cannot make numbers of it. Convert it in Spark.")
     return unread
-
-
-def _is_nearest(name: Name, form: Form, path: Path) -> bool:
-    """An entry for a field overrides that for its struct."""
-    return nest.option_for({d.name: d.name for d in form.demands if d.argument == "dtypes"}, path) == name

@@ -1,14 +1,17 @@
 """Nests: tuples and dicts of leaves, in the shape of a row. A leaf's *path* is the keys that lead to it."""
 
+import contextlib
 from collections import namedtuple
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
-from operator import itemgetter
-from typing import Any
+from typing import Any, TypeAlias
+
+import optree
 
 from tfos_feed._core.messages import Name
 
 Path = tuple[Name, ...]
+Nest: TypeAlias = Any  # A leaf, or a tuple or dict of nests.
 
 
 class Fields(dict[str, Any]):
@@ -19,49 +22,66 @@ class Inner(str):
     """A name such as "a.b" that stands for a field or a key, rather than for a column of that name."""
 
 
-def split(name: str, known: Sequence[Any]) -> tuple[str | None, str | None]:
-    """The longest known name that a dotted one is or starts with, and what follows it."""
-    head = max(
-        (each for each in known if f"{name}.".startswith(f"{each}.")),
-        key=lambda each: len(str(each)),
-        default=None,
-    )
-    return head, None if head is None or str(head) == name else name[len(str(head)) + 1 :]
+class Names:
+    """Those of a row's or a struct's fields. A table may have 20,000, so none is searched for."""
+
+    def __init__(self, names: Iterable[Name]) -> None:
+        self.all = list(names)
+        self.positions: dict[Name, list[int]] = {}
+        for position, name in enumerate(self.all):
+            self.positions.setdefault(name, []).append(position)
+        self._by_text = {str(name): name for name in self.all}
+
+    def split(self, dotted_name: str) -> tuple[Name | None, str | None]:
+        """The longest of these that a dotted name is or starts with, and what follows it."""
+        head = dotted_name
+        while head not in self._by_text:
+            if "." not in head:
+                return None, None
+            head = head.rpartition(".")[0]
+        return self._by_text[head], None if head == dotted_name else dotted_name[len(head) + 1 :]
 
 
-def leaves(nest: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
-    if isinstance(nest, dict | tuple):
-        for key, child in nest.items() if isinstance(nest, dict) else enumerate(nest):
-            yield from leaves(child, (*path, key))
-    else:
-        yield path, nest
+def _is_list(value: object) -> bool:
+    return type(value) is list
 
 
-def transform(function: Callable[[Path, Any], Any], nest: Any, path: Path = ()) -> Any:
-    if isinstance(nest, dict):
-        return type(nest)({key: transform(function, child, (*path, key)) for key, child in nest.items()})
-    if isinstance(nest, tuple):
-        return tuple(transform(function, child, (*path, key)) for key, child in enumerate(nest))
-    return function(path, nest)
+def _taken_apart(fields: Any) -> tuple[list[Nest], tuple[str, ...], tuple[str, ...]]:
+    return list(fields.values()), tuple(fields), tuple(fields)
 
 
-def builder(positions: Any) -> Callable[[Sequence[Any]], Any]:
-    """From a nest of positions, a quick function that puts a flat list into that nest."""
-    if not isinstance(positions, dict | tuple):
-        return itemgetter(positions)
-    inner = tuple(positions.values()) if isinstance(positions, dict) else positions
-    children = list(map(builder, inner))
-    is_flat = len(inner) > 1 and all(type(each) is int for each in inner)
-    values = itemgetter(*inner) if is_flat else lambda flat: tuple([child(flat) for child in children])
-    if isinstance(positions, tuple):
-        return values
-    keys = tuple(positions)
-    if isinstance(positions, Fields):
-        return lambda flat: _named_tuple(keys)(*values(flat))
-    if len(keys) == 1:
-        [key], [child] = keys, children
-        return lambda flat: {key: child(flat)}
-    return lambda flat: dict(zip(keys, values(flat), strict=True))
+def _put_together(names: Any, values: Iterable[Nest]) -> Fields:
+    return Fields(zip(names, values, strict=True))
+
+
+# Columns keep their order, and a list of them is one leaf. All this holds only in our own namespace.
+_RULES: dict[str, Any] = {"namespace": "tfos_feed", "none_is_leaf": True, "is_leaf": _is_list}
+_for_good = contextlib.ExitStack()
+_for_good.enter_context(optree.dict_insertion_ordered(True, namespace="tfos_feed"))
+optree.register_pytree_node(Fields, _taken_apart, _put_together, namespace="tfos_feed")
+
+
+def leaves(nest: Nest) -> Iterator[tuple[Path, Any]]:
+    paths, values, _ = optree.tree_flatten_with_path(nest, **_RULES)
+    return zip(paths, values, strict=True)
+
+
+def transform(function: Callable[[Path, Any], Any], nest: Nest, path: Path = ()) -> Nest:
+    """`function` gets each leaf's path, from `path` on, and the leaf."""
+    return optree.tree_map_with_path(lambda inner, leaf: function((*path, *inner), leaf), nest, **_RULES)
+
+
+def builder(like: Nest) -> Callable[[Sequence[Any]], Nest]:
+    """A function that puts a flat list into such a nest, with named tuples again for its `Fields`."""
+
+    def restored(node: Nest) -> Nest:
+        if isinstance(node, Fields):
+            return _named_tuple(tuple(node))(*map(restored, node.values()))
+        if isinstance(node, dict):
+            return {key: restored(child) for key, child in node.items()}
+        return tuple(map(restored, node)) if isinstance(node, tuple) else 0
+
+    return optree.tree_structure(restored(like), **_RULES).unflatten
 
 
 @lru_cache

@@ -8,7 +8,6 @@ import math
 import pickle
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 from itertools import accumulate, islice, pairwise
 from typing import Any
 
@@ -55,19 +54,14 @@ class Chunk:
             pieces.append((piece, slice((even.start - start) % step, max(even.stop - start, 0), step)))
             if extra is not None and start <= extra < start + size:
                 pieces.append((piece, slice(extra - start, extra - start + 1)))
-        return rows, Payload.of(packing.Deferred(packing.unpacked, (_packed_rows(pieces, room),)))
+        return rows, _packed_rows(pieces, room)
 
     def chosen(self, mask: np.ndarray, room: Room) -> tuple[int, Payload | None]:
-        """Of a chunk `with_ids`, sorted by those."""
-        if not len(rows := np.flatnonzero(mask)):
+        """A stripe of any rows."""
+        if not mask.any():
             return 0, None
-        rows = rows[np.argsort(self._whole["ids"][rows])]
-        return len(rows), Payload.of(packing.Sorted(_packed_rows([(self._whole, rows)], room)))
-
-    @cached_property
-    def _whole(self) -> Any:
-        columns = zip(*map(_columns_of, self.content), strict=True)
-        return nest.transform(lambda path, _: packing.whole(next(columns), path), self.content[0])
+        rows = map(np.flatnonzero, np.split(mask, np.cumsum(self.sizes[:-1], dtype=int)))
+        return int(mask.sum()), _packed_rows(list(zip(self.content, rows, strict=True)), room)
 
     def with_ids(self, ids: np.ndarray) -> "Chunk":
         own = np.split(ids, np.cumsum(self.sizes[:-1], dtype=int))
@@ -84,11 +78,12 @@ def _kinds(piece: Any) -> list[Any]:
     return [(path, arrays.kind_of(column)) for path, column in nest.leaves(piece)]
 
 
-def _packed_rows(pieces: Sequence[tuple[Any, Rows]], room: Room) -> Any:
+def _packed_rows(pieces: Sequence[tuple[Any, Rows]], room: Room) -> Payload:
     columns = zip(
         *([(column, place) for column in _columns_of(piece)] for piece, place in pieces), strict=True
     )
-    return nest.transform(lambda *_: packing.rows_of(next(columns), room), pieces[0][0])
+    packed = nest.transform(lambda *_: packing.rows_of(next(columns), room), pieces[0][0])
+    return Payload.of(packing.Deferred(packing.unpacked, (packed,)))
 
 
 def pack(rows: list[Any]) -> Payload:
@@ -141,10 +136,11 @@ def _pieces_of(
                 piece = []
             part = rows.take(step * multiple)
             piece += part
-            weight = scale.weigh(part)
+            weight, is_last = scale.weigh(part), len(part) < step * multiple
             if weight > MAX_ROW_BYTES:
                 check_size(max(Scale().weigh([row]) for row in part))
-            if len(part) < step * multiple:
+            del part  # Whoever gets the piece can then free its rows.
+            if is_last:
                 yield piece, True, True
                 return
             nbytes += weight
@@ -175,19 +171,19 @@ def _converted(rows: _Rows, form: Form, workers: int, wanted: Iterator[int]) -> 
     packer = None
     for piece, ends_chunk, last in _pieces_of(rows, workers, wanted, _PIECE_ROWS * workers):
         if piece:
-            content = from_rows.convert(piece, form)
-            before, kinds = kinds, _kinds(content)
-            if held and kinds != before:
-                yield Chunk(sum(sizes), held, False, sizes)
-                held, sizes = [], []
-            held.append(content)
+            held.append(from_rows.convert(piece, form))
             sizes.append(len(piece))
-            packer = Packer.like(piece[-1], content) if ends_chunk and not last else None
-            piece.clear()  # Freeing them is cheaper now, too.
+            packer = Packer.like(piece[-1], held[-1]) if ends_chunk and not last else None
+            piece.clear()
+            before, kinds = kinds, _kinds(held[-1])
+            if len(held) > 1 and kinds != before:
+                yield Chunk(sum(sizes[:-1]), held[:-1], False, sizes[:-1])
+                held, sizes = held[-1:], sizes[-1:]
         if ends_chunk:
             yield Chunk(sum(sizes), held, last, sizes)
             held, sizes = [], []
-            yield from _packed(rows, packer, workers, wanted) if packer else ()
+            if packer:
+                yield from _packed(rows, packer, workers, wanted)
 
 
 def _packed(rows: _Rows, packer: Packer, workers: int, wanted: Iterator[int]) -> Iterator[Chunk]:
@@ -197,6 +193,7 @@ def _packed(rows: _Rows, packer: Packer, workers: int, wanted: Iterator[int]) ->
         packed, content, rows.put_back = packer.pack(rows.rest, count, workers)
         if packed:
             yield Chunk(packed, [content], False, [packed])
+        del content  # Before the next one is made.
         if packed < count:
             return
 
@@ -233,6 +230,7 @@ def of_arrow(
         nbytes += (own := from_arrow.total_bytes(batch))
         if own > MAX_ROW_BYTES:
             check_size(int(from_arrow.whole_row_bytes(batch).max()))
+        del batch
         # A chunk is cut a little early, or late, to end where a batch does.
         while nbytes >= max(target * 3 // 4, target - own) and sum(map(len, held)) >= workers:
             table = pa.Table.from_batches(held)
@@ -243,6 +241,7 @@ def of_arrow(
                 rows = min(rows, enough + -enough % workers)
             yield cut(table.slice(0, rows), min(nbytes, target), last=False)
             held = list(filter(len, table.slice(rows).to_batches()))
+            del table
             nbytes = sum(map(from_arrow.total_bytes, held))
             target = min(max(target * _GROWTH, nbytes), chunk_bytes)  # What has come need not wait.
     yield cut(pa.Table.from_batches(held), nbytes, last=True) if held else Chunk(0, [], last=True)

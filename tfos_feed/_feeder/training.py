@@ -116,45 +116,57 @@ class _Dealer:
         self._queues = [node.proxy(calls.FeedQueue) for node in nodes]
         self._last = [Stripe(own.partition, 0, 0, 0, 0, None)] * len(nodes)  # By rank.
         self._memory: dict[int, memoryview | None] = {}
+        self._room_at: list[calls.JoinReply | None] = [None] * len(nodes)
+        self._rows, self._fresh_until, self._is_exact = 0, 0.0, True
 
     def deal(self, source: Iterable[Chunk], numbering: Numbering | None) -> None:
-        run, partition, rows, exact = self._task.run, self._task.partition, 0, True
-        answers: Sequence[calls.Joined | None] = [None] * len(self._queues)
-        fresh_until = 0.0
         for chunk in source:
-            rows, ranks = rows + chunk.rows, None
-            if numbering:
-                chunk = chunk.with_ids(ids := numbering.ids(chunk.rows))
-                if numbering.terms.shuffle or numbering.terms.only_counts:
-                    ranks, rows = (
-                        order.ranks(ids, numbering.terms.skip, len(self._nodes)),
-                        numbering.mark.rows,
-                    )
-                if chunk.last:
-                    numbering.end()
-            if time.monotonic() > fresh_until:
-                answers = [None] * len(answers)
-            wanted, slots = zip(
-                *(
-                    answer or queue.join(run, last.nbytes)
-                    for answer, queue, last in zip(answers, self._queues, self._last, strict=True)
-                ),
-                strict=True,
-            )
-            if not all(wanted) or self._task.is_cut_off():
+            if not self._deal_chunk(chunk, numbering):
                 return
-            # Only now, with room everywhere: a tail that is dealt must be delivered without a wait.
-            cursor = self._coordinator.tail(run, partition, rows, self._shares(ranks)) if chunk.last else 0
-            if cursor is None:
-                return
-            stripes = [self._stripe(chunk, cursor, ranks, rank, slot) for rank, slot in enumerate(slots)]
-            fresh_until = time.monotonic() + _FRESH_SECONDS
-            alike, answers = zip(
-                *(q.put(run, s) for q, s in zip(self._queues, stripes, strict=True)), strict=True
-            )
-            if exact and not (exact := all(alike)):
+            del chunk  # Before the next one is made.
+        self._coordinator.finish(self._task.run)
+
+    def _deal_chunk(self, chunk: Chunk, numbering: Numbering | None) -> bool:
+        """Whether the run wants more."""
+        run, ranks = self._task.run, None
+        self._rows += chunk.rows
+        if numbering:
+            ids = numbering.ids(chunk.rows)
+            chunk = chunk.with_ids(ids)
+            if numbering.terms.shuffle or numbering.terms.only_counts:
+                ranks, self._rows = (
+                    order.ranks(ids, numbering.terms.skip, len(self._nodes)),
+                    numbering.mark.rows,
+                )
+            if chunk.last:
+                numbering.end()
+        joined = self._join()
+        if not all(reply.wants_more for reply in joined) or self._task.is_cut_off():
+            return False
+        # Only now, with room everywhere: a tail that is dealt must be delivered without a wait.
+        cursor = (
+            self._coordinator.tail(run, self._task.partition, self._rows, self._shares(ranks))
+            if chunk.last
+            else 0
+        )
+        if cursor is None:
+            return False
+        self._fresh_until = time.monotonic() + _FRESH_SECONDS
+        for rank, queue in enumerate(self._queues):
+            reply = queue.put(run, self._stripe(chunk, cursor, ranks, rank, joined[rank].slot))
+            self._room_at[rank] = reply.room
+            if self._is_exact and not reply.matches_earlier_attempt:
+                self._is_exact = False
                 self._coordinator.inexact(run)
-        self._coordinator.finish(run)
+        return True
+
+    def _join(self) -> list[calls.JoinReply]:
+        """Waits for room on every node, but not where the last `put` has just found some."""
+        is_fresh = time.monotonic() < self._fresh_until
+        return [
+            room if room and is_fresh else queue.join(self._task.run, last.nbytes)
+            for room, queue, last in zip(self._room_at, self._queues, self._last, strict=True)
+        ]
 
     def _shares(self, ranks: np.ndarray | None) -> list[int] | None:
         """Of the whole partition, given the ranks of its last chunk's rows."""
@@ -171,7 +183,7 @@ class _Dealer:
         else:
             rows, payload = chunk.chosen(ranks == rank, room)
         checksum, nbytes = (
-            (room.checksum(payload, last.checksum), payload.nbytes) if payload else (last.checksum, 0)
+            (payload.checksum(last.checksum), payload.nbytes) if payload else (last.checksum, 0)
         )
         self._last[rank] = Stripe(last.partition, last.start + last.rows, rows, checksum, nbytes, None)
         return replace(self._last[rank], payload=payload and room.refer(payload))

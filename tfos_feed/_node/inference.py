@@ -25,12 +25,12 @@ class Scoring(calls.Scoring):
         self.closed = False
         self.qname: str | None = None  # Of the last chunk.
 
-    def take(self) -> calls.Request | None:
+    def take(self) -> calls.RowsToScore | None:
         request = self._request
         if request is None or request.rows is None:
             return None
         rows, request.rows = request.rows, None
-        return request.ticket, request.qname, rows
+        return calls.RowsToScore(request.ticket, request.qname, rows)
 
     def score(self, qname: str, rows: Payload) -> Payload | None:
 

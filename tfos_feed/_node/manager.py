@@ -19,7 +19,7 @@ from concurrent.futures import ThreadPoolExecutor
 from tfos_feed._core import options
 from tfos_feed._core.failures import Failure
 from tfos_feed._core.inbox import Inbox, Item, Place, Stripe
-from tfos_feed._core.messages import NodeStatus, Role, Round, Totals
+from tfos_feed._core.messages import NodeStatus, Role, Round
 from tfos_feed._core.orders import Order, PassOrders, WorkOrders
 from tfos_feed._node.inference import Scoring
 from tfos_feed._node.shared_memory import SharedMemory
@@ -76,7 +76,7 @@ class FeedQueue(calls.FeedQueue):
             held, self._held = self._held, {}
             return NodeStatus(self.inbox.rows, held)
 
-    def join(self, run: int, last_stripe_bytes: int) -> calls.Joined:
+    def join(self, run: int, last_stripe_bytes: int) -> calls.JoinReply:
         def may_go_on() -> bool:
             self._errors.raise_cause()
             return self._has_room(run)
@@ -87,9 +87,9 @@ class FeedQueue(calls.FeedQueue):
                 caller().wait(self._changed, may_go_on)
             finally:
                 self._waiting -= Counter([run])
-            return self.inbox.wants(run), self._memory.lend(last_stripe_bytes)
+            return calls.JoinReply(self.inbox.wants(run), self._memory.lend(last_stripe_bytes))
 
-    def put(self, run: int, stripe: Stripe) -> tuple[bool, calls.Joined | None]:
+    def put(self, run: int, stripe: Stripe) -> calls.PutReply:
         with self._changed:
             place = self.inbox.place_for(run) if stripe.payload else "memory"
             if place == "memory":
@@ -102,17 +102,21 @@ class FeedQueue(calls.FeedQueue):
             self._changed.notify_all()
             exact = self.inbox.put(run, stripe, place)
             is_ready = self.inbox.wants(run) and not (self._errors.cause or self.inbox.holds_back(run))
-            return exact, (True, self._memory.lend(stripe.nbytes)) if is_ready else None
+            room = calls.JoinReply(True, self._memory.lend(stripe.nbytes)) if is_ready else None
+            return calls.PutReply(exact, room)
 
-    def get(self, pass_id: int, unused: list[calls.Slot]) -> tuple[list[Item], Totals | None] | None:
+    def get(self, pass_id: int, unused: list[calls.Slot]) -> calls.GetReply | None:
         with self._changed:
             for slot in unused:
                 self._memory.take_back(slot)
             caller().wait(self._changed, lambda: self.inbox.has_news(pass_id))
-            answer = self.inbox.get(pass_id)
-            for item in answer[0] if answer else ():
+            found = self.inbox.get(pass_id)
+            if found is None:
+                return None
+            reply = calls.GetReply(*found)
+            for item in reply.items:
                 self._memory.hand_over(item.payload)
-            return answer
+            return reply
 
     def task_done(self, pass_id: int) -> None:
         with self._changed:

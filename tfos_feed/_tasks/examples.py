@@ -4,6 +4,7 @@ import datetime
 import decimal
 import math
 import re
+from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
@@ -119,11 +120,11 @@ def is_rounded(dtype: str) -> bool:
 
 def encoder(dtypes: Sequence[tuple[str, str]]) -> Callable[[Any], bytes]:
     """Raises at once for what an Example cannot hold."""
-    names = [name for name, _ in dtypes]
+    counts = Counter(name for name, _ in dtypes)
     for name, dtype in dtypes:
-        if names.count(name) > 1:
+        if counts[name] > 1:
             raise DataError(
-                f"There are {names.count(name)} columns named {name!r}, and only one feature. Rename them."
+                f"There are {counts[name]} columns named {name!r}, and only one feature. Rename them."
             )
         if _family(_item(dtype)) not in _WRITERS or dtype == "array<vector>":
             raise DataError(
@@ -135,6 +136,7 @@ def encoder(dtypes: Sequence[tuple[str, str]]) -> Callable[[Any], bytes]:
 
 def _encode(plans: list[tuple[str, str, bool]], row: Any) -> bytes:
     example = _example_class()()
+    row = row.asDict() if hasattr(row, "asDict") else row  # A Row searches for each name.
     for name, family, is_array in plans:
         if (value := row[name]) is None:
             continue
@@ -163,11 +165,17 @@ def parse(data: bytes) -> Any:
         example = _example_class().FromString(bytes(data))
         example.DiscardUnknownFields()
         size = example.ByteSize()
-        if size == len(data) or size == _example_class().FromString(bytes(data)).ByteSize():
+        is_all_known = size == len(data) or size == _example_class().FromString(bytes(data)).ByteSize()
+        if is_all_known and _has_names(example.features) and _has_names(example.feature_lists):
             return example
     except DecodeError:
         pass
     raise DataError("a record is neither a tf.train.Example nor a tf.train.SequenceExample")
+
+
+def _has_names(table: Any) -> bool:
+    """A message that holds Examples parses as features with no value, each named by an inner message's bytes."""
+    return all(name.isprintable() or table.feature[name].ByteSize() for name in table.feature)
 
 
 def features_of(example: Any, binary: Collection[str]) -> dict[str, Feature]:

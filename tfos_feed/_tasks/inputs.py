@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from tfos_feed._columns import arrays, casts, vectors
-from tfos_feed._columns.layouts import Column, Sparse
+from tfos_feed._columns.layouts import Column, Ragged, Sparse
 from tfos_feed._core import nest, signature
 from tfos_feed._core.advice import Cure, SetOption
 from tfos_feed._core.nest import Path
@@ -41,23 +41,28 @@ class Input:
     def tensors(self, column: Column) -> dict[str, Any]:
         import tensorflow as tf
 
+        from tfos_feed._worker.tf_data import tensors
+
         if self.pad is True:
             column = arrays.pad(column, True, self.path)
         if self.spec.sparse:
-            parts = self._sparse(column)
-        elif self.spec.ragged_rank:
-            parts = self._ragged(column)
+            column = self._sparse(column)
+            tensor = tensors.tensor_of(
+                tensors.SparseLayout(column.values.items.dtype, int(column.sizes[0])), column
+            )
         else:
-            return {self.name: tf.constant(self._shaped(column, self.spec.shape), self.spec.dtype)}
-        if self.spec.parts:
-            return {
-                name: tf.constant(part, dtype)
-                for (name, dtype), part in zip(self.spec.parts, parts, strict=True)
-            }
-        if self.spec.sparse:
-            return {self.name: tf.SparseTensor(*parts)}
-        values = tf.constant(parts[0], self.spec.dtype)
-        return {self.name: tf.RaggedTensor.from_nested_row_splits(values, parts[1:], validate=False)}
+            column = self._ragged(column, self.spec.ragged_rank)
+            items = arrays.innermost(column)
+            layout = tensors.Layout(
+                self.path, items.dtype, self.spec.ragged_rank, items.shape[1:], None, None
+            )
+            tensor = tensors.tensor_of(layout, column)
+        if not self.spec.parts:
+            return {self.name: tensor}
+        parts = tf.nest.flatten(tensor, expand_composites=True)
+        return {
+            name: tf.cast(part, dtype) for (name, dtype), part in zip(self.spec.parts, parts, strict=True)
+        }
 
     def _cast(self, items: Column) -> np.ndarray:
         items = arrays.plain(items)
@@ -70,7 +75,8 @@ class Input:
         if cast is None:
             may_round = items.dtype.kind in "iu" and "float" in self.spec.dtype
             raise self._misfit(
-                "its values would change" + ". To round them, cast it to double in Spark" * may_round
+                "its values would change",
+                Cure("To round them, cast it to double in Spark.") if may_round else None,
             )
         return cast
 
@@ -95,30 +101,25 @@ class Input:
             )
         return items.reshape(len(column), int(lengths.max(initial=0)), *items.shape[1:])
 
-    def _ragged(self, column: Column) -> list[np.ndarray]:
-        """The values, and the offsets along each varying axis."""
-        offsets = []
-        for _ in range(self.spec.ragged_rank):
+    def _ragged(self, column: Column, axes: int) -> Column:
+        """With so many varying axes, and the signature's shape inside those."""
+        if axes:
             if not arrays.holds_arrays(column):
                 raise self._misfit("it has too few axes")
             column = arrays.as_ragged(column)
-            offsets.append(column.offsets)
-            column = column.items
+            return Ragged(column.offsets, self._ragged(column.items, axes - 1))
         shape = self.spec.shape and self.spec.shape[self.spec.ragged_rank :]
-        if shape and not len(column):
-            return [
-                np.empty([size or 0 for size in (0, *shape[1:])], arrays.innermost(column).dtype),
-                *offsets,
-            ]
-        return [self._shaped(column, shape), *offsets]
+        if shape and self.spec.ragged_rank and not len(column):
+            return np.empty([size or 0 for size in (0, *shape[1:])], arrays.innermost(column).dtype)
+        return self._shaped(column, shape)
 
-    def _sparse(self, column: Column) -> list[np.ndarray]:
+    def _sparse(self, column: Column) -> Sparse:
         if not isinstance(column, Sparse):
             column = vectors.of_dense(self._shaped(column, (None, None)))
         size = int(column.sizes[0])
         if (self.spec.shape or (None,))[-1] not in (None, size):
             raise self._misfit(f"its vectors have the size {size:,}")
-        return [vectors.coordinates(column), column.values.items, np.array([len(column), size], np.int64)]
+        return column
 
     def _misfit(self, why: str, cure: Cure | None = None) -> DataError:
         label = (

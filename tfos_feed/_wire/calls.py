@@ -1,7 +1,7 @@
 """Every call that one process makes on another. What the coordinator tells the nodes is in `_core/orders.py`."""
 
 import pickle
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 from tfos_feed._core.checkpoint import Found, Manifest
 from tfos_feed._core.failures import Failure
@@ -28,10 +28,48 @@ from tfos_feed._wire.rpc import Remote
 from tfos_feed._wire.transport import Descriptor
 
 Slot = tuple[int, int]  # Where it starts and ends in a node's shared memory.
-Joined = tuple[bool, Slot | None]  # Whether the run wants more, and a slot for the next stripe.
 Fact = Literal["count", "columns"]
-Request = tuple[int, str, Payload]  # Rows to score: a ticket, the queue's name, and the rows.
-Work = Round | Request | Literal["items", "end"]
+
+
+class JoinReply(NamedTuple):
+    wants_more: bool
+    slot: Slot | None  # For the next stripe.
+
+
+class PutReply(NamedTuple):
+    matches_earlier_attempt: bool
+    room: JoinReply | None  # None: the queue is full.
+
+
+class GetReply(NamedTuple):
+    items: list[Item]
+    totals: Totals | None  # Once the pass is sealed.
+
+
+class OpenReply(NamedTuple):
+    pass_id: int
+    totals: Totals | None  # These two are for rows that an earlier pass has left on the nodes' disks.
+    kept_as: int | None
+
+
+class SealedReply(NamedTuple):
+    totals: Totals
+    first_place: int | None  # In the shuffle, if the rows were dealt by one.
+
+
+class SeenReply(NamedTuple):
+    partitions: int | None
+    marks: dict[int, Mark]
+    is_exact: bool
+
+
+class RowsToScore(NamedTuple):
+    ticket: int
+    qname: str
+    rows: Payload
+
+
+Work = Round | RowsToScore | Literal["items", "end"]
 
 # On a node.
 
@@ -39,14 +77,14 @@ Work = Round | Request | Literal["items", "end"]
 class FeedQueue(Remote, Protocol):
     """The joinable queue between the feeders and the worker. A feeder's calls raise what the error queue holds."""
 
-    def put(self, run: int, stripe: Stripe) -> tuple[bool, Joined | None]:
-        """Never waits. False once a retry has differed from the one before; and `join`'s answer, if that is ready."""
+    def put(self, run: int, stripe: Stripe) -> PutReply:
+        """Never waits."""
 
-    def join(self, run: int, last_stripe_bytes: int) -> Joined:
+    def join(self, run: int, last_stripe_bytes: int) -> JoinReply:
         """Waits until the worker has made room."""
 
-    def get(self, pass_id: int, unused: list[Slot]) -> tuple[list[Item], Totals | None] | None:
-        """Stripes, and the totals once the pass is sealed; None if the worker is no longer in the pass.
+    def get(self, pass_id: int, unused: list[Slot]) -> GetReply | None:
+        """Waits for stripes. None if the worker is no longer in the pass.
 
         The worker has a stripe's slot until it names that among the `unused`.
         """
@@ -159,17 +197,16 @@ class Progress(Remote, Protocol):
 class Passes(Remote, Protocol):
     """For workers. A `number` is a round's."""
 
-    def open(self, rank: int, number: int, form: Form, floor: int) -> tuple[int, Totals | None, int | None]:
-        """The pass's id; and if its rows have been kept, their totals and the pass that they were kept from."""
+    def open(self, rank: int, number: int, form: Form, floor: int) -> OpenReply: ...
 
     def move(self, rank: int, pass_id: int, state: SeatState, tally: Tally) -> bool:
         """False if the pass was closed while the worker was not reading it."""
 
-    def sealed(self, rank: int, pass_id: int) -> tuple[Totals, int | None] | None:
-        """Waits until the nodes keep all rows. If they went by place, it also gives the place of the first."""
+    def sealed(self, rank: int, pass_id: int) -> SealedReply | None:
+        """Waits until the nodes keep all rows. None if the worker is no longer in the pass."""
 
-    def seen_of(self, pass_id: int) -> tuple[int | None, dict[int, Mark], bool]:
-        """For a checkpoint: the input's partitions and marks, and whether the pass has been exact."""
+    def seen_of(self, pass_id: int) -> SeenReply:
+        """What a checkpoint has to know of the pass's input."""
 
     def has_had(self, rank: int, micro_batch: str) -> None:
         """Spark may commit it, as far as this worker is concerned."""

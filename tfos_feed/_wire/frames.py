@@ -48,11 +48,6 @@ def read(read_into: Callable[[memoryview], int | None]) -> Any:
     return _parsed(read_exactly(read_into, total), count)
 
 
-def first_in(memory: memoryview) -> Any:
-    """Its large buffers are views of the memory."""
-    return _parsed(memory[_HEADER.size :], _HEADER.unpack_from(memory)[1])
-
-
 def _parsed(body: memoryview, count: int) -> Any:
     parts, start = [], 0
     for size in (8 * count, *struct.unpack_from(f"!{count}Q", body)):
@@ -87,6 +82,15 @@ class Payload:
             from pyspark import cloudpickle
 
             return cls(*_pickle(value, cloudpickle.dumps))
+
+    def checksum(self, running: int) -> int:
+        """Goes on from that CRC-32C."""
+        import google_crc32c
+        import numpy as np
+
+        for part in self.parts:
+            running = google_crc32c.extend(running, np.frombuffer(part, np.uint8))
+        return running
 
     def open(self) -> Any:
         return pickle.loads(self.parts[0], buffers=self.parts[1:])

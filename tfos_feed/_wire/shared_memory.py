@@ -104,7 +104,6 @@ class Room:
     def __init__(self, memory: memoryview | None = None, slot: Slot = (0, 0)) -> None:
         self._memory, self._slot, self._next = memory, slot, slot[0]
         self._places: dict[int, slice] = {}  # By address.
-        self._checksums: dict[tuple[int, int], int] = {}  # By address and size.
 
     def takes(self, nbytes: int) -> bool:
         return LARGE <= nbytes <= self._slot[1] - self._next
@@ -129,21 +128,6 @@ class Room:
         shape = sum(map(len, parts)), *parts[0].shape[1:]
         out = self.empty(shape, np.dtype(parts[0].dtype if dtype is None else dtype))
         return np.concatenate(parts, out=out, casting="unsafe")
-
-    def note_checksum(self, array: "np.ndarray", checksum: int | None) -> None:
-        """Of an array that goes into the payload as it is, if one was taken while it was filled."""
-        if checksum is not None:
-            self._checksums[_address(array), array.nbytes] = checksum
-
-    def checksum(self, payload: Payload, running: int) -> int:
-        import google_crc32c
-        import numpy as np
-
-        for part in payload.parts:
-            own = self._checksums.get((_address(part), len(part))) if self._checksums else None
-            own = google_crc32c.extend(0, np.frombuffer(part, np.uint8)) if own is None else own
-            running = google_crc32c.extend(running, own.to_bytes(4, "little"))
-        return running
 
     def refer(self, payload: Payload) -> Payload | Placed:
         """What to send for a payload whose columns were joined here."""

@@ -1,6 +1,5 @@
 """Messages in a file on the node's disk. A spool lives no longer than its node."""
 
-import mmap
 import os
 import socket
 from collections.abc import Iterator
@@ -26,16 +25,3 @@ def read(spool: str) -> Iterator[Any]:
     with open(spool, "rb") as file:
         while file.peek(1):
             yield frames.read(file.readinto)
-
-
-class Mapped:
-    """A spool's first message. Its large buffers are read as far as they are used, and cannot be written to."""
-
-    def __init__(self, spool: str) -> None:
-        with open(spool, "rb") as file:
-            self._mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-        self.message = frames.first_in(memoryview(self._mapping))
-
-    def release_pages(self) -> None:
-        """What has been read no longer counts as this process's memory. It can be read again."""
-        self._mapping.madvise(mmap.MADV_DONTNEED)

@@ -6,6 +6,7 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 from tfos_feed._core.failures import Failure
@@ -18,6 +19,15 @@ from tfos_feed._worker import exceptions
 from tfos_feed._worker.passes.stopping import CommonStop
 from tfos_feed._worker.stacks import MainThread
 from tfos_feed.errors import ClusterError
+
+
+@dataclass
+class Pipelines:
+    """What the program's tf.data pipelines do with the feed's batches, which checkpoints have to allow for."""
+
+    regroup: bool = False  # Their batches are not the feed's, one for one.
+    repeat: bool = False  # They go on from one pass to the next.
+    may_read_ahead: bool = False
 
 
 class Link:
@@ -47,9 +57,7 @@ class Link:
         )
         self.terminated = self.in_lockstep = self.has_strategy = False
         self.stepping: str | None = None  # Names a compiled function that needs the other workers.
-        self.regroups = False  # A dataset has been made whose batches are not the feed's, one for one.
-        self.repeats = False  # One has been made that goes from a pass on to the next.
-        self.may_read_ahead = False  # tf.data has been handed batches, which may then wait in its buffers.
+        self.pipelines = Pipelines()
         self.before_return: list[Callable[[], object]] = []
         self._saving = 0
         self.reported: BaseException | None = None

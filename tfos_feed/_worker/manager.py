@@ -107,14 +107,10 @@ class _FedQueue(queues.Queue):
     def join(self) -> None:
         """Waits until all rows of the `train` call have been read, and each one from `get` has had its `task_done`."""
         while self._mgr._is_workers:
+            self._rows.look_ahead(self._name)  # A reader that has had the last row may never ask for the end.
             with self._lock:
-                if not self._undone:
-                    if not self._rows.more_may_come(self._name):
-                        break
-                    # A reader that has had the last row may never ask for the end.
-                    is_idle = self._is_read and not self._rows.at_hand(self._name)
-                    if is_idle and not self._rows.is_scoring:
-                        self._fetch()
+                if not (self._undone or self._rows.more_may_come(self._name)):
+                    break
             time.sleep(_JOIN_SECONDS)
         super().join()
 

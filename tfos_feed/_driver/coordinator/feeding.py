@@ -10,7 +10,7 @@ from tfos_feed._core import report
 from tfos_feed._core.checkpoint import Manifest
 from tfos_feed._core.failures import Failure
 from tfos_feed._core.log import log
-from tfos_feed._core.messages import Form, Mark, Round, Route, SeatState, Tally, Totals, WorkerStatus
+from tfos_feed._core.messages import Form, Round, Route, SeatState, Tally, Totals, WorkerStatus
 from tfos_feed._core.passes import Pass, Schedule
 from tfos_feed._core.report import EpochReport
 from tfos_feed._driver.coordinator.runs import Runs
@@ -119,10 +119,10 @@ class Feeding(calls.Passes):
 
     # Calls from workers.
 
-    def open(self, rank: int, number: int, form: Form, floor: int) -> tuple[int, Totals | None, int | None]:
+    def open(self, rank: int, number: int, form: Form, floor: int) -> calls.OpenReply:
+        round_, call = self._calls[number]
+        call.source.check(form)  # Without the lock, as it takes long for a wide table.
         with self._state.changed:
-            round_, call = self._calls[number]
-            call.source.check(form)
             opened = self.schedule.open(rank, round_, form, floor, self._state.now())
             if round_.stream and self._streamed and not opened.run and not opened.totals:
                 raise DataError("A stream is one pass, in one form, and that pass has been opened already.")
@@ -131,7 +131,9 @@ class Feeding(calls.Passes):
             self._as_rows = form.as_rows
             self.advance()
             replay = opened.kept_as not in (None, opened.id)
-            return opened.id, opened.totals if replay else None, opened.kept_as if replay else None
+            return calls.OpenReply(
+                opened.id, opened.totals if replay else None, opened.kept_as if replay else None
+            )
 
     def move(self, rank: int, pass_id: int, state: SeatState, tally: Tally) -> bool:
         with self._state.changed:
@@ -152,25 +154,24 @@ class Feeding(calls.Passes):
                 )
             return is_open
 
-    def sealed(self, rank: int, pass_id: int) -> tuple[Totals, int | None] | None:
+    def sealed(self, rank: int, pass_id: int) -> calls.SealedReply | None:
         with self._state.changed:
             if (each := self.schedule.live.get(pass_id)) is None:
                 return None
             caller().wait(self._state.changed, lambda: each.totals or each.seats[rank].state == "left")
-            by_place = each.numbered and each.numbered.by_place
-            return (
-                (each.totals, each.numbered.skip if each.numbered and by_place else None)
-                if each.totals
-                else None
-            )
+            if each.totals is None:
+                return None
+            numbered = each.numbered
+            return calls.SealedReply(each.totals, numbered.skip if numbered and numbered.by_place else None)
 
-    def seen_of(self, pass_id: int) -> tuple[int | None, dict[int, Mark], bool]:
+    def seen_of(self, pass_id: int) -> calls.SeenReply:
         with self._state.changed:
             passes = [*self.schedule.live.values(), *self.schedule.history]
             found = next((each for each in passes if each.id == pass_id), None)
             if not (found and found.numbered):
-                return None, {}, False
-            return found.numbered.input.partitions, dict(found.numbered.input.marks), found.exact
+                return calls.SeenReply(None, {}, False)
+            seen = found.numbered.input
+            return calls.SeenReply(seen.partitions, dict(seen.marks), found.exact)
 
     def has_had(self, rank: int, micro_batch: str) -> None:
         with self._state.changed:
@@ -193,16 +194,15 @@ class Feeding(calls.Passes):
             self.advance()
 
     def validation(self, number: int, form: Form) -> tuple[int, Totals]:
+        round_, call = self._calls[number]
+        if form.extra is None and None not in call.held_out:
+            raise DataError("There are no validation rows: give them as train(..., validation=...).")
+        if form.extra not in call.held_out:
+            raise DataError(
+                f"There are no {form.extra!r} rows: give them as train(..., extra={{{form.extra!r}: ...}})."
+            )
+        call.held_out[form.extra].check(form)
         with self._state.changed:
-            round_, call = self._calls[number]
-            if form.extra not in call.held_out:
-                what, how = (
-                    ("validation", "validation=...")
-                    if form.extra is None
-                    else (repr(form.extra), f"extra={{{form.extra!r}: ...}}")
-                )
-                raise DataError(f"There are no {what} rows: give them as train(..., {how}).")
-            call.held_out[form.extra].check(form)
             kept = self.schedule.validation(round_, form, self._state.now())
             self.advance()
             return kept.id, caller().wait(self._state.changed, lambda: kept.totals or ())

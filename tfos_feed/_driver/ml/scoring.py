@@ -1,8 +1,9 @@
 """`transform` on the driver: checks the names against the model, and plans the scoring."""
 
 import contextlib
+import itertools
 import secrets
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -67,8 +68,10 @@ def as_value_error(caller: advice.Caller) -> Iterator[None]:
 
 
 def picks_of(frame: Any, columns: Any, caller: advice.Caller, **options: Any) -> list[schema.Pick]:
+    """`frame` is a DataFrame, or for many calls its `Schema`."""
+    fields = frame if isinstance(frame, schema.Schema) else schema.Schema(frame.schema.fields)
     with as_value_error(caller):
-        return schema.picks(frame.schema.fields, Request(1, columns, **options).form("train"))
+        return schema.picks(fields, Request(1, columns, **options).form("train"))
 
 
 def score(frame: Any, scoring: Scoring) -> Any:
@@ -132,9 +135,10 @@ def _with_results(frame: Any, picks: list[schema.Pick], keeps: bool, plan: tfmod
 def _kinds(frame: Any, scoring: Scoring) -> dict[str, dict[Path, Any]]:
     """For each tensor the Spark types of its leaves: one, unless its column is a struct or a map."""
     found: dict[str, dict[Path, Any]] = {}
+    fields = schema.Schema(frame.schema.fields)
     for tensor, columns in scoring.inputs.items():
         try:
-            picks = picks_of(frame, columns, scoring.caller)
+            picks = picks_of(fields, columns, scoring.caller)
         except ValueError:
             if not scoring.from_training:
                 raise
@@ -189,7 +193,9 @@ def _bind(
     columns = dict(scoring.inputs)
     for tensor, leaves in kinds.items():
         is_the_input = len(signature.inputs) == 1 and (tensor == ONLY_INPUT or signature.nameless)
-        if () not in leaves and (is_the_input or tensor in (*signature.inputs, *signature.input_aliases)):
+        if () not in leaves and (
+            is_the_input or tensor in signature.inputs or tensor in signature.input_aliases
+        ):
             columns[tensor] = [columns[tensor]]  # Its fields, stacked.
             kinds[tensor] = _stacked(leaves.values())
     paths = [(tensor, *path) for tensor, leaves in kinds.items() for path in leaves]
@@ -208,10 +214,15 @@ def _options(
     kinds: dict[str, dict[Path, Any]],
 ) -> dict[str, Any]:
     options = {name: scoring.options.get(name) for name in COLUMN_OPTIONS}
-    read = [name for each in columns.values() for name in ([each] if isinstance(each, str) else each)]
+    read = {name for each in columns.values() for name in ([each] if isinstance(each, str) else each)}
+    around = {prefix for name in read for prefix in _prefixes(name)}
     for name, option in options.items():
         if scoring.from_training and isinstance(option, Mapping):
-            options[name] = {key: value for key, value in option.items() if _bears_on(str(key), read)}
+            options[name] = {
+                key: value
+                for key, value in option.items()
+                if str(key) in around or not read.isdisjoint(_prefixes(str(key)))
+            }
     if options["dtypes"] is None or isinstance(options["dtypes"], Mapping):
         declared = {}
         for (tensor, *path), (_, spec) in inputs.items():
@@ -224,8 +235,9 @@ def _options(
     return options
 
 
-def _bears_on(key: str, columns: Sequence[str]) -> bool:
-    return any(f"{key}.".startswith(f"{name}.") or name.startswith(f"{key}.") for name in columns)
+def _prefixes(dotted: str) -> Iterator[str]:
+    """For "a.b": "a" and "a.b"."""
+    return itertools.accumulate(dotted.split("."), "{}.{}".format)
 
 
 def _outputs(

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 
 from tfos_feed._columns import schema, together
 from tfos_feed._core.messages import RUN_PROPERTY, Form, Name, Route
-from tfos_feed._driver.spark import attributes, planning
+from tfos_feed._driver.spark import attributes
 from tfos_feed._driver.spark.jobs import Job
 
 
@@ -85,11 +85,12 @@ class FrameSource:
     def __init__(self, frame: Any) -> None:
         self._frame = frame
         self._fields = list(frame.schema.fields)
+        self._schema = schema.Schema(self._fields)
         self._planned: dict[tuple[Route, Form], Any] = {}
 
     def check(self, form: Form) -> None:
         if not form.as_rows:
-            schema.picks(self._fields, form)
+            schema.picks(self._schema, form)
 
     def feed(self, task: FeedTask) -> None:
         from tfos_feed._feeder.training import feed_arrow
@@ -100,11 +101,11 @@ class FrameSource:
         sc.setLocalProperty(RUN_PROPERTY, str(task.run))
         key = task.route, task.form
         if key not in self._planned:
-            picks = schema.picks(self._fields, task.form)
+            picks = schema.picks(self._schema, task.form)
             frame, groups = _grouped(_only(self._frame, picks))
             feeder = partial(feed_arrow, *key, [pick.name for pick in picks], groups)
             # One planned RDD serves every pass, so that a shuffle upstream runs once.
-            self._planned[key] = planning.planned(frame, feeder, len(picks))
+            self._planned[key] = frame.mapInArrow(feeder, "none int")._jdf.rdd()
         planned = self._planned[key]
         if len(left := task.partitions_left(task.run, count := planned.getNumPartitions())) == count:
             planned.count()

@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import os
 import tempfile
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -19,7 +19,6 @@ from tfos_feed._worker.batches.batching import Paths, join
 _FAN_OUT = 64
 _MOST_PARTS = 8
 _KEYS = 1 << 62
-_OPENING_BYTES = 128 << 10  # Opening a stripe takes about as long as sorting so many.
 
 
 @dataclass(frozen=True)
@@ -108,24 +107,6 @@ def fully_shuffled(
     """A uniform shuffle of so many rows."""
     keyed = ([*block, rng.integers(_KEYS, size=len(block[0]))] for block in blocks)
     return (block[:-1] for block in by_last_column(keyed, lambda: [*paths(), ()], rows, range(_KEYS), space))
-
-
-def sweeps_for(stripe_bytes: Sequence[int], fixed_bytes: int, space: Space) -> int:
-    """Each sweep opens every stripe. Where that costs more than its rows do, sorting through files is quicker."""
-    wanted = space.load * 3 // 4
-    pays = len(stripe_bytes) * (fixed_bytes + _OPENING_BYTES) <= wanted
-    return sum(stripe_bytes) // wanted + 1 if pays else 1
-
-
-def in_sweeps(
-    read: Callable[[range], Iterable[Block]], paths: Paths, keys: range, sweeps: int, space: Space
-) -> Iterator[Block]:
-    """Sorts rows that have these keys in their last column, and that can be `read` a range of keys at a time."""
-    rows = len(keys) // sweeps + 1
-    for start in range(0, len(keys), rows):
-        own = keys[start : start + rows]
-        span = range(own[0], own[-1] + 1)
-        yield from by_last_column(read(span), paths, len(own), span, space)
 
 
 def by_last_column(

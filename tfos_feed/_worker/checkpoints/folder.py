@@ -20,6 +20,9 @@ from tfos_feed._worker.checkpoints.holdings import Holdings
 from tfos_feed._worker.checkpoints.items import Items
 from tfos_feed._worker.link import Link
 
+# A program may call `fit` for each epoch. Past so many, a phase keeps a checkpoint only if no later one has its model.
+_PHASES_KEPT = 8
+
 
 @contextlib.contextmanager
 def storage_errors(what: str) -> Iterator[None]:
@@ -85,13 +88,14 @@ class Folder:
         assert self.found
         manifest, phase = self.found.newest, len(self.histories)
         if phase:
-            is_superseded = self._holdings and self._holdings.are_same_as(holdings)
+            is_superseded = phase > _PHASES_KEPT and self._holdings and self._holdings.are_same_as(holdings)
             self.earlier.append(None if is_superseded else self._last_epoch)
         self._last_epoch, self._holdings = 0, None
         self.histories.append([])
         if manifest is None or self.has_saved:
             return None
-        earlier = manifest.earlier
+        # What resumes a finished run may be another program, whose phases are not that run's.
+        earlier = None if self.found.has_finished and manifest.earlier else manifest.earlier
         if earlier is not None and phase > len(earlier):
             return None
         self.first_epoch = manifest.first_epoch
@@ -110,6 +114,20 @@ class Folder:
             return None
         standing_in = next(((epoch, 0) for epoch in earlier[phase:] if epoch), manifest.moment)
         return Start(standing_in, None, is_own=earlier[phase] is not None)
+
+    def check_all_phases_came(self) -> None:
+        """When `map_fun` has returned."""
+        found = self.found if self.histories and not self._link.terminated else None
+        if (
+            found
+            and found.newest
+            and not found.has_finished
+            and len(self.histories) <= len(found.newest.earlier or ())
+        ):
+            raise ValueError(
+                f"The checkpoint {self.path(found.newest.moment)} is from a later fit or loop than this program has "
+                "come to, so the model is that of an earlier one. Run the program that made it, or use resume=False."
+            )
 
     def note(self, epoch: int | None, holdings: Holdings) -> None:
         """The current phase has a checkpoint after so many epochs."""

@@ -47,17 +47,22 @@ class Holdings:
         return own == theirs
 
     def items(self) -> Items:
-        places = {id(variable): place for place, variable in enumerate(self.variables)}
         optimizers = [
-            {
-                "variables": values_of(_variables_of(optimizer)),
-                "built_for": [
-                    places.get(id(each)) for each in getattr(optimizer, "_trainable_variables", ())
-                ],
-            }
+            {"variables": values_of(_variables_of(optimizer)), "built_for": self._built_for(optimizer)}
             for optimizer in self.optimizers
         ]
         return {"model": values_of(self.variables), "optimizers": optimizers}
+
+    def _built_for(self, optimizer: Any) -> list[int | None]:
+        """The places of the variables that it updates."""
+        if hasattr(optimizer, "_index_dict"):  # Keras 2's knows them by keys.
+            updatable = (
+                (place, each) for place, each in enumerate(self.variables) if hasattr(each, "_unique_id")
+            )
+            by_key = {optimizer._var_key(variable): place for place, variable in updatable}
+            return [by_key.get(key) for key in optimizer._index_dict]
+        by_id = {id(variable): place for place, variable in enumerate(self.variables)}
+        return [by_id.get(id(variable)) for variable in getattr(optimizer, "_trainable_variables", ())]
 
     def put_back(self, items: Items, build: BuildOptimizer) -> None:
         if "optimizers" not in items:
@@ -97,6 +102,9 @@ class Holdings:
         if _is_a(value, "Metric", "CompileLoss"):
             return False  # Reading one is a collective operation, and the chief is alone here.
         is_part = hasattr(type(value), "variables") or "variables" in getattr(value, "__dict__", ())
+        is_part |= _is_a(value, "AutoTrackable") and not _is_a(
+            value, "Generator"
+        )  # As a loaded SavedModel is.
         if not (is_part or _is_variable(value) or _is_a(value, "Generator", "SeedGenerator")):
             return False
         if id(value) in self._seen:
@@ -118,8 +126,9 @@ class Holdings:
         self._seen.update(map(id, getattr(part, "metrics_variables", ())))
         for variable in _listed_variables(part):
             self._take(variable)
-        if not _is_a(part, "IndexLookup"):  # Its own variables are a part of its vocabulary.
-            for name, value in list(vars(part).items()):
+        # A lookup's own variables are a part of its vocabulary, and a function's graph holds none of its own.
+        if not _is_a(part, "IndexLookup", "ConcreteFunction"):
+            for name, value in list(getattr(part, "__dict__", {}).items()):
                 for each in () if name.startswith("_self_") else _spread(value):
                     self._take(each)
 

@@ -88,8 +88,12 @@ class Loop:
             position.trail.catch_up()
             position.stream.catch_up()
         # tf.data may have read a pass to its end, some batches ahead of the steps.
-        in_a_pass = position.is_in_a_pass() or (position.trail.has_untrained_end and not link.regroups)
-        self._end_epoch(epochs_done, in_a_pass, knows_rows=self._counts_steps or not link.may_read_ahead)
+        in_a_pass = position.is_in_a_pass() or (
+            position.trail.has_untrained_end and not link.pipelines.regroup
+        )
+        self._end_epoch(
+            epochs_done, in_a_pass, knows_rows=self._counts_steps or not link.pipelines.may_read_ahead
+        )
 
     def step(self) -> None:
         """Every worker calls it after each of its steps, that is, once for each batch."""

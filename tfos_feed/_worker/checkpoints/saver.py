@@ -48,7 +48,7 @@ class Saver:
         self.position, self.folder, self._link = position, Folder(position.link), position.link
         self._behind: threading.Thread | None = None
         self._done: RowSet = {}  # Of all workers, in the pass of the last checkpoint.
-        self._link.before_return.append(self.wait)
+        self._link.before_return += [self.wait, self.folder.check_all_phases_came]
 
     def save(self, moment: Moment, snapshot: Snapshot, in_a_pass: bool, knows_rows: bool = True) -> None:
         """Every worker calls it after the same step. It returns when the chief has a copy of the state."""
@@ -143,7 +143,7 @@ class Saver:
         self._done = reduce(row_sets.union, (place.done for place in places), self._done)
         partitions, marks, exact = self._link.passes.seen_of(first.pass_id)
         rows = [place.rows for place in places]
-        exact &= not self._link.regroups and (not first.shuffle or order.is_a_prefix(rows))
+        exact &= not self._link.pipelines.regroup and (not first.shuffle or order.is_a_prefix(rows))
         batch = sum(place.batch_size for place in places)
         return Rest(first.shuffle, first.skip + sum(rows), self._done, partitions, marks, exact, batch)
 

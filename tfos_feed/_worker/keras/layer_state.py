@@ -4,7 +4,7 @@ A program may work these out again when it resumes, from a table that has grown 
 fit only the ones that they were trained with.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,20 +18,31 @@ def of(layers: Iterable[Any]) -> list[Items]:
     return [_state(kind, layer) for kind, layer in _learners(layers)]
 
 
-def put_back(layers: Iterable[Any], states: list[Items]) -> None:
+def put_back(layers: Sequence[Any], states: list[Items]) -> None:
     """After the variables."""
     learners = list(_learners(layers))
     if len(learners) != len(states):
         raise Mismatch(f"it has {len(states)} preprocessing layers, and this one has {len(learners)}")
+    has_changed = False
     for (kind, layer), state in zip(learners, states, strict=True):
         now = _state(kind, layer)
         if now.keys() != state.keys() or not all(np.array_equal(now[name], state[name]) for name in state):
             _set(kind, layer, state)
+            has_changed = True
+    # What has been traced so far has the other values.
+    for model in (each for each in layers if has_changed and hasattr(each, "make_train_function")):
+        model.test_function = model.predict_function = None
+        if model.train_function is not None:
+            model.make_train_function(force=True)
 
 
 def _learners(layers: Iterable[Any]) -> Iterator[tuple[str, Any]]:
     for layer in layers:
-        kinds = {kind.__name__ for kind in type(layer).__mro__}
+        kinds = {
+            kind.__name__
+            for kind in type(layer).__mro__
+            if kind.__module__.startswith(("keras.", "tf_keras."))
+        }
         yield from ((kind, layer) for kind in kinds & {"IndexLookup", "Discretization", "Normalization"})
 
 

@@ -19,7 +19,7 @@ from tfos_feed._worker.keras.program import Program
 from tfos_feed._worker.keras.team import Team
 from tfos_feed._worker.keras.tracing import Batches, Kind
 from tfos_feed._worker.tf_data import slicing
-from tfos_feed._worker.tf_data.dataset import FeedDataset, lineage_of
+from tfos_feed._worker.tf_data.dataset import FeedDataset, batches_of, lineage_of
 
 
 class OwnBatches:
@@ -40,7 +40,7 @@ class _OwnIterator:
 
     @functools.cached_property
     def _batches(self) -> Iterator[Any]:
-        return iter(self._dataset)
+        return batches_of(self._dataset)
 
     def __next__(self) -> Any:
         return next(self._batches)

@@ -57,6 +57,7 @@ class _ForKeras(tf.distribute.Strategy):
         if datasets.lineage_of(dataset).is_for_steps:
             return steps.OwnBatches(dataset)
         replicas = self.team.local_replicas
+        self.team.link.pipelines.may_read_ahead = True
         if replicas > 1:
             dataset = dataset.flat_map(lambda *batch: _split(batch if len(batch) > 1 else batch[0], replicas))
         no_prefetch = tf.distribute.InputOptions(experimental_per_replica_buffer_size=0)

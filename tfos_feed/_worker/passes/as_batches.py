@@ -16,7 +16,7 @@ from tfos_feed._worker.passes.bundling import Bundler
 from tfos_feed._worker.passes.position import Position
 from tfos_feed._worker.passes.share import Interrupted, Share
 from tfos_feed._worker.passes.trail import Place
-from tfos_feed.errors import ClusterError
+from tfos_feed.errors import ClusterError, DataError
 
 
 class SupersededError(ClusterError):
@@ -28,6 +28,11 @@ def training(
 ) -> Iterator[Batch]:
     """A reader that is only `looking` is no epoch, and within the head it can always be rewound."""
     link, me = position.link, object()
+    if request.drop_remainder and position.keeps_offsets and position.on_micro_batch_read:
+        raise DataError(
+            "With drop_remainder, a micro-batch's last rows would wait for the next, and be in no checkpoint when "
+            "Spark commits them. Leave it out on a stream with checkpoints."
+        )
     # A look is for the columns' types, which need neither a shuffle nor numbers.
     deal = (
         position.deal(request.shuffle is True, request.seed) if purpose == "train" and not looking else None
@@ -44,7 +49,7 @@ def training(
         place = _place(position, share, deal, request.batch_size) if deal else None
         followed = bool(place and position.wants_ids)
         if trains:
-            position.trail.begin(place if followed else None, link.repeats)
+            position.trail.begin(place if followed else None, link.pipelines.repeat)
             position.stream.begin()
         bundler, wanted = Bundler(position, share, request, shaper, place), lambda: position.reader is me
         for bundle, among, plan in (

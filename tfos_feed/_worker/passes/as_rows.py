@@ -143,6 +143,15 @@ class ClusterRows(QueueRows):
         wanted = position.round.epochs_wanted(as_rows=not position.batched_by)
         return self._reads(qname) and position.finished_passes + position.resumed < wanted
 
+    def look_ahead(self, qname: str) -> None:
+        """Unless another thread is reading: moves on to the open pass's next stripe, or to its end."""
+        if self._reading.acquire(blocking=False):
+            try:
+                if self._position.reader is self and not (self._has_stripe(qname) or self._end):
+                    self._advance(1, qname, train_mode=True)
+            finally:
+                self._reading.release()
+
     def fetch(self, qname: str) -> None:
         """Waits until rows are at hand, user code has put an item, or the feed is over."""
         with self._reading:
@@ -167,11 +176,12 @@ class ClusterRows(QueueRows):
         work = self._position.wait(qname)
         if isinstance(work, Round):
             self._position.check_queue(qname)
-        elif isinstance(work, tuple):
-            ticket, fed, rows = work
-            if fed != qname:
-                raise DataError(f"This feed reads the queue {qname!r}, and the driver is feeding {fed!r}.")
-            self.scoring.begin(ticket, rows)
+        elif isinstance(work, calls.RowsToScore):
+            if work.qname != qname:
+                raise DataError(
+                    f"This feed reads the queue {qname!r}, and the driver is feeding {work.qname!r}."
+                )
+            self.scoring.begin(work.ticket, work.rows)
         self.done |= work == "end"
         return work
 
@@ -204,7 +214,9 @@ class ClusterRows(QueueRows):
     def _take(self, count: int, rows: list[Any]) -> None:
         more = self._stripe[self._at : self._at + count - len(rows)]
         tally, share = self._position.tally, self._position.share
-        tally.steps += not rows or not tally.rows
+        starts_batch, starts_pass = not rows, tally.rows == 0
+        if starts_batch or starts_pass:
+            tally.steps += 1
         tally.rows += len(more)
         if share:
             tally.waited = share.waited

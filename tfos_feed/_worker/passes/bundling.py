@@ -50,8 +50,8 @@ class Bundler:
         shaped = partial(self.shaper.blocks, patience=patience)
         stripes = self._with_a_spare_row(share.stripes(wanted), lambda: ("", share.totals or ()))
         blocks = _with_ids(stripes, shaped) if place else shaped(stripes)
-        if place and place.shuffle and share.totals and min(share.totals):
-            blocks = self._by_place(blocks, shaped)
+        if place and place.shuffle and share.totals and min(share.totals) > 0:
+            blocks = self._by_place(blocks)
         elif self.request.shuffle:
             blocks = self._shuffled(blocks)
         may_be_empty = bool(place and place.resumes)
@@ -107,22 +107,15 @@ class Bundler:
                 raise Interrupted  # The workers that had them have returned.
             yield rows[0]
 
-    def _by_place(
-        self, blocks: Iterator[Block], shaped: Callable[[Iterable[Any]], Iterator[Block]]
-    ) -> Iterator[Block]:
-        share, place, space = self.share, self.place, self._space
-        assert place and place.shuffle and share.totals
-        shuffle, total = place.shuffle, place.skip + sum(share.totals)
-        places = range(place.skip, total)
+    def _by_place(self, blocks: Iterator[Block]) -> Iterator[Block]:
+        place, totals = self.place, self.share.totals
+        assert place and place.shuffle and totals
+        shuffle, places = place.shuffle, range(place.skip, place.skip + sum(totals))
         if shuffle.lanes and not place.resumes:
-            blocks = ([*block[:-1], order.in_later_epoch(shuffle, total, block[-1])] for block in blocks)
-            return shuffling.by_last_column(blocks, self._paths, share.totals[self._rank], places, space)
-        own, sweeps = (
-            places[self._rank :: len(share.totals)],
-            shuffling.sweeps_for(*share.kept_sizes(), space),
-        )
-        sweep = partial(share.sweep, keep_open=sweeps > 1)
-        return shuffling.in_sweeps(lambda ids: _with_ids(sweep(ids), shaped), self._paths, own, sweeps, space)
+            blocks = (
+                [*block[:-1], order.in_later_epoch(shuffle, places.stop, block[-1])] for block in blocks
+            )
+        return shuffling.by_last_column(blocks, self._paths, totals[self._rank], places, self._space)
 
     def _shuffled(self, blocks: Iterator[Block]) -> Iterator[Block]:
         share, blocks = self.share, (list(map(arrays.own, block)) for block in blocks)

@@ -179,7 +179,6 @@ class Position:
             self.share = self.reader = self.link.seat = None
             if share is None:
                 return
-            share.close_files()
             tally.settled, tally.waited = tally.settled or for_good, share.waited
             self._move(share, tally, "left")
             if _is_trained_on(share, tally):

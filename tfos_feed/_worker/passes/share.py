@@ -6,29 +6,18 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
-from tfos_feed._columns import packing
 from tfos_feed._core import nest
 from tfos_feed._core.inbox import Item
 from tfos_feed._core.messages import Form, MicroBatch, Totals
 from tfos_feed._wire import spool
-from tfos_feed._wire.frames import LARGE
 from tfos_feed._wire.shared_memory import Placed
 from tfos_feed._worker.link import Link
 
 T = TypeVar("T")
 
-_MOST_OPEN = 128  # Files, each of which takes a descriptor.
-
 
 class Interrupted(Exception):
     """The worker is no longer in the pass."""
-
-
-def _from_file(read: Callable[[str], T], file: Any) -> T:
-    try:
-        return read(file)
-    except FileNotFoundError:
-        raise Interrupted from None
 
 
 def _open(link: Link, item: Item) -> Any:
@@ -37,10 +26,11 @@ def _open(link: Link, item: Item) -> Any:
     if isinstance(payload, MicroBatch):
         return payload
     if isinstance(payload, str):
-        [payload] = _from_file(lambda file: list(spool.read(file)), payload)
+        try:
+            [payload] = spool.read(payload)
+        except FileNotFoundError:
+            raise Interrupted from None
     stripe = link.slots.open(payload) if isinstance(payload, Placed) else payload.open()
-    if isinstance(stripe, packing.Sorted):
-        return stripe.part(skip, None)
     if not skip:
         return stripe
     return (
@@ -60,7 +50,6 @@ class Share:
         self._fetching = threading.Lock()
         self._head: deque[Any] = deque()
         self._forgotten = self._received = 0
-        self._swept: dict[Any, tuple[spool.Mapped, packing.Sorted]] = {}  # By file.
         self._known: dict[str, Any] = {}
 
     def stripes(self, wanted: Callable[[], bool] = lambda: True) -> Iterator[Any]:
@@ -97,29 +86,6 @@ class Share:
         for item in self._kept():
             self._link.tick()
             yield _open(self._link, item)
-
-    def sweep(self, ids: range, keep_open: bool) -> Iterator[Any]:
-        """Those rows of a shuffle. With `keep_open`, the next sweep need not open the stripes again."""
-        for item in self._kept():
-            self._link.tick()
-            if (opened := self._swept.get(item.payload)) is None:
-                opened = (file := _from_file(spool.Mapped, item.payload)), file.message.open()
-                if keep_open and len(self._swept) < _MOST_OPEN:
-                    self._swept[item.payload] = opened
-            part = opened[1].part(item.skip, ids)
-            opened[0].release_pages()
-            if len(part["ids"]):
-                yield part
-
-    def close_files(self) -> None:
-        self._swept.clear()
-
-    def kept_sizes(self) -> tuple[list[int], int]:
-        """The bytes of each stripe, and about how many of those are read however few of its rows are."""
-        if not (items := self._kept()):
-            return [], 0
-        parts = _from_file(spool.Mapped, max(items, key=lambda item: item.nbytes).payload).message.parts
-        return [item.nbytes for item in items], len(parts[0]) + LARGE * len(parts)
 
     def _kept(self) -> list[Item]:
         assert self.kept_as

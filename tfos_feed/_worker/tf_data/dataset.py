@@ -1,18 +1,13 @@
 """A feed's `tf.data.Dataset`, as its user holds it."""
 
 import contextlib
-import threading
-import weakref
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 import tensorflow as tf
-from tensorflow.python.data.ops.iterator_ops import OwnedIterator
 from tensorflow.python.data.ops.zip_op import _ZipDataset
-from tensorflow.python.eager import context
 
-from tfos_feed._core import nest
 from tfos_feed._worker.link import Link
 from tfos_feed._worker.tf_data import noise
 
@@ -64,78 +59,6 @@ class Lineage:
     has_its_own_end: bool = False  # By `take`, or by `repeat` with a count.
 
 
-class _DenseIterator(OwnedIterator):
-    """TensorFlow works out the nest's structure anew for each batch, which costs more than fetching it."""
-
-    def __init__(self, dataset: Any) -> None:
-        super().__init__(dataset)
-        types = [kind.as_datatype_enum for kind in self._flat_output_types]
-        self._attributes = {"output_types": types, "output_shapes": [None] * len(types)}
-        self._build = nest.builder(tf.nest.pack_sequence_as(self.element_spec, range(len(types))))
-
-    def __next__(self) -> Any:
-        if not tf.executing_eagerly() or context.is_async():
-            return super().__next__()
-        try:
-            tensors = tf.raw_ops.IteratorGetNext(iterator=self._iterator_resource, **self._attributes)
-        except tf.errors.OutOfRangeError:
-            raise StopIteration from None
-        return self._build(tensors)
-
-
-class Direct(Protocol):
-    """A feed's batches, with no tf.data in between."""
-
-    def open(self) -> int: ...
-
-    def batch(self, reader: int) -> Any: ...
-
-    def rest(self, reader: int) -> Any:
-        """A dataset of the batches that the reader has left."""
-
-    def finish(self, reader: int) -> object: ...
-
-
-class _DirectIterator(OwnedIterator):
-    """A trip through tf.data costs more than the feed spends on a batch, and a loop in Python needs none.
-
-    It becomes TensorFlow's own iterator when a graph asks for that, and goes on from where it is.
-    """
-
-    def __init__(self, dataset: Any, direct: Direct) -> None:
-        self._feed_dataset, self._direct, self._element_spec = dataset, direct, dataset.element_spec
-        self._reader: int | None = None
-        self._is_direct, self._turn = True, threading.Lock()
-
-    def __getattr__(self, name: str) -> Any:
-        if (
-            name not in ("_iterator_resource", "_flat_output_types", "_flat_output_shapes")
-            or not self._is_direct
-        ):
-            raise AttributeError(name)
-        self._is_direct = False
-        with tf.init_scope():
-            dataset = self._feed_dataset if self._reader is None else self._direct.rest(self._reader)
-            with tf.device(dataset._variant_tensor.device):
-                super().__init__(dataset)
-        return getattr(self, name)
-
-    def __next__(self) -> Any:
-        if not (self._is_direct and tf.executing_eagerly()):
-            return super().__next__()
-        with self._turn:
-            if self._reader is None:
-                self._reader = self._direct.open()
-                weakref.finalize(self, self._direct.finish, self._reader).atexit = False
-            return self._direct.batch(self._reader)
-
-
-def _is_dense(spec: Any) -> bool:
-    if type(spec) in (dict, tuple):
-        return all(map(_is_dense, spec.values() if type(spec) is dict else spec))
-    return type(spec) is tf.TensorSpec
-
-
 class FeedDataset(tf.data.Dataset):
     """Knows its number of steps once the rows are counted, and so do the datasets that are made from it."""
 
@@ -146,9 +69,12 @@ class FeedDataset(tf.data.Dataset):
         lineage: Lineage,
         source: Source | None = None,
         nested: Sequence[Any] = (),
-        direct: Direct | None = None,
+        direct: Callable[[], Iterator[Any]] | None = None,
     ) -> None:
-        """`nested` are datasets that `inner` makes inside its functions."""
+        """`nested` are datasets that `inner` makes inside its functions.
+
+        `direct` gives the same batches with no tf.data in between, which `fit` has no use for.
+        """
         self._inner, self._link, self._lineage, self._source = inner, link, lineage, source
         self._nested, self._direct = tuple(nested), direct
         super().__init__(inner._variant_tensor)
@@ -159,14 +85,6 @@ class FeedDataset(tf.data.Dataset):
     @property
     def element_spec(self) -> Any:
         return self._inner.element_spec
-
-    def __iter__(self) -> Any:
-        if self._direct and tf.executing_eagerly():
-            return _DirectIterator(self, self._direct)
-        if not (_is_dense(self.element_spec) and tf.executing_eagerly()):
-            return super().__iter__()
-        with tf.device(self._variant_tensor.device):
-            return _DenseIterator(self)
 
     def cardinality(self) -> Any:
         steps = self._lineage.steps() if self._lineage.steps else None
@@ -198,8 +116,9 @@ class FeedDataset(tf.data.Dataset):
 
 def _derived(dataset: FeedDataset, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> FeedDataset:
     link, lineage = dataset._link, dataset._lineage
-    link.regroups |= name not in _KEEP_BATCHES
-    link.repeats |= name == "repeat"
+    link.pipelines.regroup |= name not in _KEEP_BATCHES
+    link.pipelines.repeat |= name == "repeat"
+    link.pipelines.may_read_ahead |= name not in ("enumerate", "repeat", "take")
     count = args[0] if args else kwargs.get("count")
     with own_noise(link):
         inner = getattr(tf.data.Dataset, name)(dataset, *args, **kwargs)
@@ -261,6 +180,11 @@ def for_steps(dataset: Any) -> FeedDataset:
     lineage = replace(lineage_of(dataset), is_for_steps=True, method="")
     direct = dataset._direct if isinstance(dataset, FeedDataset) else None
     return FeedDataset(dataset, _of_feeds(dataset)[0]._link, lineage, direct=direct)
+
+
+def batches_of(dataset: FeedDataset) -> Iterator[Any]:
+    """For a loop in Python."""
+    return dataset._direct() if dataset._direct else iter(dataset)
 
 
 def first_batch(dataset: FeedDataset) -> Any:

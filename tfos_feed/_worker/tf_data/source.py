@@ -23,7 +23,7 @@ from tfos_feed._host import libc
 from tfos_feed._worker.batches.batching import Batch
 from tfos_feed._worker.link import Link
 from tfos_feed._worker.passes.as_batches import SupersededError
-from tfos_feed._worker.tf_data import eager, slicing, threads
+from tfos_feed._worker.tf_data import slicing, threads
 from tfos_feed._worker.tf_data.dataset import FeedDataset, Lineage, Reading, own_noise
 from tfos_feed._worker.tf_data.tensors import BatchLayout
 from tfos_feed.errors import DataError
@@ -70,12 +70,11 @@ class _Readers:
         self._reading: Reading | None = None
         self._own_shuffle: Reading | None = None  # That of `.shuffle()`.
         self._is_peeked_at = False
-        self._open: dict[int, Generator[Any, None, None]] = {}
-        self._direct: set[int] = set()  # These give tensors, and the others arrays for a graph.
+        self._open: dict[int, Generator[Block, None, None]] = {}
         self._numbers = itertools.count()
         self.shaper, self._first = shaper, first
         self.layout = BatchLayout.of(first, shaper)
-        self.next = _ArrayFunction(lambda number: next(self._open[int(number)]))
+        self.next = _ArrayFunction(self._next_arrays)
 
     @contextlib.contextmanager
     def read_as(self, reading: Reading) -> Iterator[None]:
@@ -97,22 +96,33 @@ class _Readers:
         return self._tensors(self._first)
 
     def _tensors(self, block: Block) -> Any:
-        arrays = self.layout.arrays(block)
-        return self.shaper.build(self.layout.tensors(list(eager.constants(arrays, self.layout.types))))
+        with self._reporting_errors():
+            return self.shaper.build(self.layout.at_once(block))
+
+    def batches(self) -> Iterator[Any]:
+        return map(self._tensors, self._blocks(self._is_peeked_at, self._reading))
 
     def open(self) -> int:
         libc.reuse_freed_memory()  # TensorFlow turns that off whenever it makes a generator dataset.
         number = next(self._numbers)
-        self._open[number] = self._batches(number, self._is_peeked_at, self._reading)
+        self._open[number] = self._blocks(self._is_peeked_at, self._reading)
         return number
 
-    def batch(self, reader: int) -> Any:
-        self._direct.add(reader)
-        return next(self._open[reader])
+    def _next_arrays(self, number: np.ndarray) -> list[np.ndarray]:
+        block = next(self._open[int(number)])
+        with self._reporting_errors():
+            return self.layout.arrays(block)
 
-    def rest(self, reader: int) -> Any:
-        self._direct.discard(reader)
-        return self.batches_of(tf.constant(reader, tf.int64)).with_options(_options())
+    @contextlib.contextmanager
+    def _reporting_errors(self) -> Iterator[None]:
+        """Before TensorFlow wraps or swallows them."""
+        try:
+            yield
+        except SupersededError:
+            raise  # Harmless in the prefetch buffer of an iterator that was dropped.
+        except Exception as error:
+            self.link.fail(error)
+            raise
 
     def batches_of(self, reader: Any) -> Any:
         def next_batch(number: Any) -> Any:
@@ -125,7 +135,6 @@ class _Readers:
         )
 
     def finish(self, number: Any) -> Any:
-        self._direct.discard(int(number))
         self._open.pop(int(number)).close()
         return np.int64(0)
 
@@ -140,33 +149,20 @@ class _Readers:
         seed = None if reading.seed is None else reading.seed % 2**32
         return replace(request, shuffle=shuffle, seed=seed if request.seed is None else request.seed)
 
-    def _batches(self, reader: int, looking: bool, reading: Reading | None) -> Generator[Any, None, None]:
+    def _blocks(self, looking: bool, reading: Reading | None) -> Generator[Block, None, None]:
+        """One pass, with a block for each batch."""
         shaper, count = Shaper(self._request, self.shaper.warn, self.shaper), 0
         # `fit` has made sure by itself that the workers train one model.
         on_training = self._rows.on_training if self._rows and not reading else lambda: None
-        try:
+        with self._reporting_errors():
             with contextlib.closing(self._read(self._request_for(reading), shaper, looking)) as batches:
                 for count, batch in enumerate(batches, 1):
                     if count == HEAD + 1:
                         on_training()
-                    if batch.is_padding and reading and reading.omits_padding:
-                        batch = Batch([column[:0] for column in batch.block()])
-                    if reader not in self._direct:
-                        self.link.may_read_ahead = True
-                        yield self.layout.arrays(batch.block())
-                    elif not len(batch.bundle[0]):
-                        yield self._tensors(batch.bundle)
-                    else:
-                        if not batch.number:
-                            made = self.layout.batches(batch.bundle, batch.among)
-                        yield self.shaper.build(next(made))
+                    is_left_out = batch.is_padding and reading and reading.omits_padding
+                    yield [column[:0] for column in batch.block()] if is_left_out else batch.block()
             if 0 < count <= HEAD and not looking:
                 on_training()
-        except SupersededError:
-            raise  # Harmless in the prefetch buffer of an iterator that was dropped.
-        except Exception as error:
-            self.link.fail(error)
-            raise
 
 
 def build(
@@ -221,7 +217,8 @@ def _dataset_of(
     if per_row:
         with own_noise(readers.link):
             dataset = dataset.flat_map(_plain(map_rows))
-    direct = None if per_row else readers
+    direct = None if per_row else readers.batches
+    readers.link.pipelines.may_read_ahead |= per_row is not None
     return FeedDataset(dataset.with_options(_options()), readers.link, lineage, readers, nested, direct)
 
 

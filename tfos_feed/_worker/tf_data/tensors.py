@@ -1,26 +1,21 @@
 """A column as tensors. A dataset's types are fixed by its first rows, and every later batch is held to them.
 
-A batch crosses into TensorFlow as few flat arrays, and the graph gives them their shapes. With no graph, a whole
-bundle crosses at once and is split there, since a tensor from an op costs a thirtieth of one from NumPy.
+A batch crosses into TensorFlow as few flat arrays, and ops give those their shapes, in a graph or at once.
 """
 
-import copy
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from tfos_feed._columns import arrays, casts, cutting, shaping, vectors
-from tfos_feed._columns.layouts import OBJECT, Column, Sparse, Text, buffers_of
+from tfos_feed._columns import arrays, casts, shaping, vectors
+from tfos_feed._columns.layouts import OBJECT, Column, Sparse, Text, buffers_of, owned
 from tfos_feed._core import nest
 from tfos_feed._core.advice import Cure, SetOption
 from tfos_feed._core.nest import Path
-from tfos_feed._worker.batches.batching import Batch
-from tfos_feed._worker.tf_data import eager
 from tfos_feed.errors import DataError
 
 _STRING_TYPES = [tf.string, tf.int64, tf.int64]
@@ -43,16 +38,9 @@ def _strings(given: Iterator[Any]) -> Any:
     return tf.raw_ops.Substr(input=buffer, pos=starts, len=lengths)
 
 
-def _ragged(values: Any, offsets: Any) -> Any:
-    return tf.RaggedTensor.from_row_splits(values, offsets, validate=False)
-
-
-def _like(other: Any, pairs: Any, values: Any) -> Any:
-    """A sparse tensor of the same shape. Its constructor's checks cost more than the rest of a batch."""
-    made = copy.copy(other)
-    made._indices, made._values = pairs, values
-    took = made.indices is pairs and made.values is values
-    return made if took else tf.SparseTensor(pairs, values, other.dense_shape)
+def _constants(made: Iterable[np.ndarray], types: Sequence[tf.DType]) -> Iterator[tf.Tensor]:
+    """TensorFlow may use an array's memory as it is, so that must lie in no slot."""
+    return (tf.constant(owned(array), kind) for array, kind in zip(made, types, strict=True))
 
 
 @dataclass(frozen=True)
@@ -77,14 +65,6 @@ class SparseLayout:
         return tf.SparseTensor(
             pairs, values, shape if tf.executing_eagerly() else tf.stack([shape[0], self.size])
         )
-
-    def split(self, column: Sparse, bounds: np.ndarray) -> list[Any]:
-        size, ends = int(bounds[1]), column.indices.offsets[bounds]
-        pairs = eager.split(eager.joined([vectors.coordinates(column, size)], tf.int64), ends)
-        values = eager.split(eager.joined([column.values.items], self.types[1]), ends)
-        shape = tf.constant(np.array([size, self.size], np.int64))
-        first = tf.SparseTensor(pairs[0], values[0], shape)
-        return [_like(first, *each) for each in zip(pairs, values, strict=True)]
 
 
 @dataclass(frozen=True)
@@ -141,6 +121,8 @@ class Layout:
             items = np.empty((0, *self.inner), self.dtype)
         elif type(items) is not np.ndarray or (items.dtype, items.shape[1:], 0) != self._ready:
             items = self._fitted(items)
+        if self.dtype == OBJECT:
+            self._check_encodable(items)
         if self.text:
             return Text.of_objects(self.text, items)
         return items.astype(np.int64) if self.dtype.kind in "mM" else items
@@ -155,28 +137,18 @@ class Layout:
         values = tf.reshape(values, [-1, *self.inner]) if self.text and self.inner else values
         values = _shaped(values, None, *self.inner)
         for offsets in reversed([_shaped(next(given), None) for _ in range(self.varying)]):
-            values = _ragged(values, offsets)
+            values = tf.RaggedTensor.from_row_splits(values, offsets, validate=False)
         return values
 
-    def split(self, column: Column, bounds: np.ndarray) -> Iterable[Any]:
-        """A tensor of the rows between each bound and the next."""
-        if cutting.is_binary(column) and not (self.text or self.varying or self.inner):
-            return eager.tensors(cutting.batches(column, len(bounds) - 1, None, self.path), tf.string)
-        if len(bounds) == 2:
-            return [_whole(self, column)]
-        if self.pad is True or (self.pad and self.varying > 1):  # To each batch's longest row, however long.
-            return (_whole(self, column[start:stop]) for start, stop in pairwise(bounds))
-        made = self.arrays(column)
-        if self.pad or not self.varying:
-            return eager.split(self.tensor(eager.constants(made, self.types)), bounds)
-        axes = []
-        for offsets in made[-self.varying :]:
-            axes.append(eager.split_offsets(offsets, bounds))
-            bounds = offsets[bounds]
-        tensors = eager.split(replace(self, varying=0).tensor(eager.constants(made, self.types)), bounds)
-        for axis in reversed(axes):
-            tensors = list(map(_ragged, tensors, axis))
-        return tensors
+    def _check_encodable(self, items: np.ndarray) -> None:
+        for text in (each for each in items.flat if isinstance(each, str) and not each.isascii()):
+            try:
+                text.encode()
+            except UnicodeEncodeError:
+                raise DataError(
+                    f"{nest.label(self.path)} holds {text[:40]!r}, with a lone surrogate, and a tensor's strings are "
+                    "UTF-8. Read its file with the right encoding, or feed it as bytes."
+                ) from None
 
     def _fitted(self, items: Column) -> np.ndarray:
         items = arrays.regular(items)
@@ -209,8 +181,9 @@ class Layout:
         )
 
 
-def _whole(layout: Any, column: Column) -> Any:
-    return layout.tensor(eager.constants(layout.arrays(column), layout.types))
+def tensor_of(layout: Layout | SparseLayout, column: Any) -> Any:
+    """Not in a graph. The tensor is dense, ragged or sparse."""
+    return layout.tensor(_constants(layout.arrays(column), layout.types))
 
 
 def _layout_of(column: Column, path: Path, all_ragged: bool = False, pad: int | bool | None = None) -> Any:
@@ -231,6 +204,11 @@ def _layout_of(column: Column, path: Path, all_ragged: bool = False, pad: int | 
             "holds exactly.",
             Cure("Cast it in Spark, or round decimals with {}.", SetOption("dtypes", path, repr("float64"))),
         )
+    if column.dtype.type in (np.longdouble, np.clongdouble):
+        raise DataError(
+            f"{nest.label(path)} is of type {column.dtype}, which no tensor has.",
+            Cure("Convert it in Spark, or round it with {}.", SetOption("dtypes", path, repr("float64"))),
+        )
     return Layout(path, column.dtype, varying, column.shape[1:], pad, getattr(column, "kind", None))
 
 
@@ -244,19 +222,6 @@ def _arrays_of(group: _Group, block: shaping.Block) -> list[np.ndarray]:
     if first.text:
         return _string_arrays(Text.join([layout.values(block[place]) for place, layout in group]))
     return [np.concatenate([layout.arrays(block[place])[0] for place, layout in group])]
-
-
-def _split_group(group: _Group, bundle: shaping.Block, count: int) -> list[Iterable[Any]]:
-    """For each column, its batches."""
-    (place, first), size = group[0], len(bundle[0]) // count
-    if len(group) == 1:
-        return [first.split(bundle[place], np.arange(count + 1) * size)]
-    if first.text:
-        whole = _strings(eager.constants(_arrays_of(group, bundle), first.types))
-    else:
-        whole = eager.joined([layout.arrays(bundle[place])[0] for place, layout in group], *first.types)
-    tensors = eager.split(whole, np.arange(len(group) * count + 1) * size)
-    return [tensors[start : start + count] for start in range(0, len(tensors), count)]
 
 
 class BatchLayout:
@@ -279,21 +244,12 @@ class BatchLayout:
     def arrays(self, block: shaping.Block) -> list[np.ndarray]:
         return [array for group in self._groups for array in _arrays_of(group, block)]
 
-    def batches(self, bundle: shaping.Block, count: int) -> Iterator[Sequence[Any]]:
-        """For each batch, a tensor for each column. Not in a graph."""
-        columns = []
-        try:
-            with tf.device("CPU:0"):  # As tf.data's are.
-                for group in self._groups:
-                    columns += _split_group(group, bundle, count)
-        except DataError:
-            if count == 1:
-                raise
-            # It is raised with the batch that has the row.
-            return (next(self.batches(Batch(bundle, count, n).block(), 1)) for n in range(count))
-        return zip(*(columns[place] for place in self._order), strict=True)
+    def at_once(self, block: shaping.Block) -> list[Any]:
+        """A tensor for each column, where there is no graph."""
+        with tf.device("CPU:0"):  # As tf.data's are.
+            return self.tensors(_constants(self.arrays(block), self.types))
 
-    def tensors(self, made: list[Any]) -> list[Any]:
+    def tensors(self, made: Iterable[tf.Tensor]) -> list[Any]:
         """A tensor for each column, from the tensors that `arrays` has become."""
         given = iter(made)
         tensors: list[Any] = []
@@ -304,4 +260,4 @@ class BatchLayout:
 
 
 def as_tensor(column: Column, path: Path) -> Any:
-    return _whole(_layout_of(column, path), column)
+    return tensor_of(_layout_of(column, path), column)
