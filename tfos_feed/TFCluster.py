@@ -9,6 +9,7 @@ from typing import Any
 from tfos_feed._core.options import QUEUE_BYTES, ClusterOptions, InputMode
 from tfos_feed._core.report import TrainReport
 from tfos_feed._driver.cluster import TFCluster, start
+from tfos_feed._spark.engines import engine_for
 
 __all__ = ["InputMode", "TFCluster", "TrainReport", "run"]
 
@@ -42,6 +43,7 @@ def run(
 
     `sc` is a SparkContext or a SparkSession. docs/api.md describes every argument.
     """
+    engine = engine_for(sc)
     if isinstance(queues, str):
         raise TypeError(f"queues must be a list of names, not {queues!r}.")
     options = ClusterOptions(
@@ -65,4 +67,4 @@ def run(
         resume=resume,
         min_workers=min_workers,
     )
-    return start(sc, map_fun, tf_args, options)
+    return start(engine, map_fun, tf_args, options)

@@ -1,9 +1,8 @@
 """Helpers for `map_fun`."""
 
-from typing import Any, NoReturn
+from typing import Any
 
 from tfos_feed._worker import context as _context
-from tfos_feed._worker import exceptions as _exceptions
 from tfos_feed._worker.feed import DataFeed
 
 __all__ = ["DataFeed", "hdfs_path", "release_port"]
@@ -17,11 +16,3 @@ def hdfs_path(ctx: Any, path: str) -> str:
 def release_port(ctx: Any) -> None:
     """Frees the port that was kept for TensorFlow by `TFCluster.run(..., release_port=False)`."""
     ctx.release_port()
-
-
-def start_cluster_server(ctx: Any, num_gpus: int = 1, rdma: bool = False) -> NoReturn:
-    raise NotImplementedError(_exceptions.ESTIMATOR_IS_GONE)
-
-
-def export_saved_model(*args: Any, **kwargs: Any) -> NoReturn:
-    raise NotImplementedError(_exceptions.SESSIONS_ARE_GONE)

@@ -3,10 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
-from tfos_feed._core import options as _options
-from tfos_feed._driver import cluster as _cluster
-from tfos_feed._driver.spark import context as _context
-from tfos_feed.errors import StartupError
+from tfos_feed._spark import engines as _engines
+from tfos_feed._tfos import parallel as _parallel
 
 __all__ = ["run"]
 
@@ -18,22 +16,4 @@ def run(
 
     With `use_barrier` they all run at once. Without it, as many run at a time as Spark has task slots.
     """
-    _options.whole("num_executors", num_executors, 1)
-    given, sc = sc, _context.context_of(sc)
-    slots = _context.settled_task_slots(sc, num_executors)
-    if use_barrier and slots < num_executors and not _context.is_dynamic(sc):
-        raise StartupError(
-            f"0 of {num_executors} workers started: with use_barrier=True each needs a task slot, and Spark has "
-            f"{slots}. Ask for more cores, or give use_barrier=False."
-        )
-    results: list[Any] = []
-    while len(results) < num_executors:
-        wave = min(
-            num_executors - len(results), num_executors if use_barrier else max(_context.task_slots(sc), 1)
-        )
-        options = _options.ClusterOptions(
-            wave, input_mode=_options.InputMode.TENSORFLOW, part_of=(len(results), num_executors)
-        )
-        with _cluster.start(given, map_fn, tf_args, options) as cluster:
-            results += cluster.shutdown(timeout=-1)
-    return results
+    return _parallel.run(_engines.engine_for(sc), map_fn, tf_args, num_executors, use_barrier)

@@ -14,8 +14,9 @@ def export_saved_model(model: Any, export_dir: str | os.PathLike[str], is_chief:
         place = Context._current._saving_to(os.fspath(export_dir), is_chief)
     else:
         from tfos_feed._driver.storage.publication import output_dir
+        from tfos_feed._spark.engines import active_storage
 
-        place = output_dir(os.fspath(export_dir), is_chief)
+        place = output_dir(active_storage(), os.fspath(export_dir), is_chief)
     with place as folder:
         if any(kind.__module__.startswith("tf_keras") for kind in type(model).__mro__):
             # Keras 2 reads its metrics as it saves, and that takes every worker.

@@ -11,7 +11,8 @@ import pytest
 from programs import read_ids
 
 from tfos_feed import StartupError, TFCluster
-from tfos_feed._driver.spark import context
+from tfos_feed._driver.executors import settled_task_slots
+from tfos_feed._spark.engines import engine_for
 
 pytestmark = [pytest.mark.cluster, pytest.mark.usefixtures("no_leaks"), pytest.mark.timeout(400)]
 
@@ -38,8 +39,8 @@ def only_the_executors_gpus_are_handed_out(sc, folder):
         gpus.share_for_scoring(by_executor)
         return os.environ["CUDA_VISIBLE_DEVICES"], os.environ["TF_FORCE_GPU_ALLOW_GROWTH"]
 
-    context.settled_task_slots(sc, 2)
-    by_executor = context.gpus_by_executor(sc)
+    settled_task_slots(engine_for(sc), 2)
+    by_executor = engine_for(sc).executors.gpus()
     [(seen, grows)] = set(sc.range(4, numSlices=4).map(scores).collect())
     assert len(seen.split(",")) == 2 and grows == "true"
     by_executor = {}  # As if the executor had come later.

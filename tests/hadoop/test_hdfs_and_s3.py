@@ -9,7 +9,7 @@ import pytest
 from servers import BUCKET, S3
 
 from tfos_feed import TFCluster, WorkerError, dfutil
-from tfos_feed._driver.storage.filesystems import Storage
+from tfos_feed._spark.engines import engine_for
 
 pytestmark = [pytest.mark.hadoop, pytest.mark.timeout(400)]
 
@@ -85,7 +85,7 @@ def meets_a_stopped_server(spark, folder):
         publish(spark, uri, "1")
         whole = dict.fromkeys(["export/a", "export/b", "weights"], b"1")
         assert server.content("model") == whole
-        files, root = Storage(spark).resolve(f"s3a://{BUCKET}/")
+        files, root = engine_for(spark).storage.resolve(f"s3a://{BUCKET}/")
         with pytest.raises(OSError, match="cannot delete"):  # S3A only returns false.
             files.delete(root)
         with pytest.raises(WorkerError, match=rf"{uri}.*Connection refused"):

@@ -97,8 +97,8 @@ def test_a_model_that_calls_python_scores_and_is_not_exported(spark, tmp_path):
 def test_a_layer_that_keras_format_would_change_is_named(tmp_path, make):
     import keras
 
+    from tfos_feed._ml.fitting import keras_copy
     from tfos_feed._ml.forward import Forward
-    from tfos_feed._worker.keras import keras_copy
 
     def plain_words(k):
         return k.layers.StringLookup(vocabulary=["north"], output_mode="one_hot", name="word_plain")
@@ -233,7 +233,7 @@ def test_keras_own_losses_are_known_by_their_function():
     import keras
 
     from tfos_feed._core.labels import is_one_hot
-    from tfos_feed._worker.keras.estimator_goals import _function_in_keras
+    from tfos_feed._ml.fitting.goals import _function_in_keras
 
     class CategoricalOfMine(keras.losses.CategoricalCrossentropy):
         pass
@@ -310,8 +310,8 @@ def test_a_model_that_pads_to_its_batch_gets_no_larger_batches(tmp_path, width, 
     import keras
     import tensorflow as tf
 
+    from tfos_feed._ml.fitting import keras_copy
     from tfos_feed._ml.forward import Forward
-    from tfos_feed._worker.keras import keras_copy
 
     words = keras.layers.TextVectorization(vocabulary=["a", "b"], output_sequence_length=width)
     pooled = keras.layers.Embedding(4, 8), keras.layers.GlobalAveragePooling1D()

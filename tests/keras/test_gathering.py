@@ -35,8 +35,8 @@ def test_every_kind_of_tensor_arrives_whole_on_three_replicas(sc):
 
         split_cpu(3)
         team = ctx.strategy().team
-        from tfos_feed._worker.keras import gathering, replica
-        from tfos_feed._worker.tf_data import slicing
+        from tfos_feed._tensorflow import slicing
+        from tfos_feed._tensorflow.keras import gathering, replica
 
         specs = slicing.for_any_rows(slicing.spec_of(columns(0, 2))) | {
             "padded": tf.TensorSpec([None, None], "int64")

@@ -329,7 +329,7 @@ def test_workers_and_scoring_use_tensorflows_back_end_whatever_keras_json_says(s
     scoring = f"""
         from types import SimpleNamespace
         from pathlib import Path
-        from tfos_feed._tasks import models
+        from tfos_feed._ml.scoring import loading as models
 
         files = SimpleNamespace(value={{"model.keras": Path({str(file)!r}).read_bytes()}})
         print(type(models.describe(models.ModelRef("1", files), None)).__name__)

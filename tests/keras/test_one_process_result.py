@@ -110,7 +110,7 @@ def test_the_fast_way_for_keras_own_losses_and_metrics_gives_what_the_general_on
     names = ["sample weights", "metrics with a state", "reduction mean_with_sample_weight", "ignore_class"]
 
     def main(args, ctx):
-        from tfos_feed._worker.keras import known
+        from tfos_feed._tensorflow.keras import known
 
         exchange, found = ctx.strategy().team.exchange, []
         stock, gathers = exchange.gather, []

@@ -90,7 +90,7 @@ def estimator(args, ctx):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("main", "nodes"),
-    [(stock_strategy, 2), (estimator, 1), (lambda args, ctx: ctx.start_cluster_server(), 1)],
+    [(stock_strategy, 2), (estimator, 1)],
 )
 def test_what_tensorflow_has_removed_names_its_replacement(sc, main, nodes):
     with pytest.raises(WorkerError, match=r"ctx\.strategy\(\)"):

@@ -1,6 +1,9 @@
 """What a release wrote still opens, and what it offered is still there."""
 
+import importlib
+import inspect
 import json
+import operator
 import shutil
 import sys
 
@@ -68,7 +71,8 @@ def test_a_saved_estimator_fits(spark, tmp_path, release, name):
     estimator, frame = TFEstimator.load(str(release / name)), spark.range(3).selectExpr("double(id) AS v")
     assert (estimator.getBatchSize(), estimator.getExportDir()) == (3, "export")
     if name == "estimator":
-        assert estimator.train_fn.args[0].items() <= released_programs.public_names().items()
+        pickled = estimator.train_fn.args[0]
+        assert all(pickled[name] is look_up(name) for name in pickled.keys() & DOCUMENTED["names"].keys())
     scored = estimator.setExportDir(tmp_path).fit(frame).transform(frame)
     assert [row.out for row in scored.collect()] == [6, 7, 8]
 
@@ -80,16 +84,50 @@ def test_tfrecords_load(sc, release, name):
     assert list(map(tuple, frame.collect())) == released_programs.ROWS
 
 
-@releases_with("names.json")
-def test_every_public_name_keeps_its_parameters(sc, release):
+DOCUMENTED = json.loads((ROOT / "tests/released/documented.json").read_text())
+
+
+def look_up(name, handed=()):
+    """`name` starts with a public module, or with one of the objects that a program is handed."""
+    first, _, rest = name.partition(".")
+    owner = handed[first] if first in handed else importlib.import_module(f"tfos_feed.{first}")
+    path, _, last = rest.rpartition(".")
+    owner = operator.attrgetter(path)(owner) if path else owner
+    is_property = isinstance(inspect.getattr_static(owner, last, None), property)
+    return None if is_property else getattr(owner, last)
+
+
+def parameters_of(function):
+    return [
+        f"{'*' * (each.kind is each.KEYWORD_ONLY)}{each.replace(annotation=each.empty)}"
+        for each in inspect.signature(function).parameters.values()
+        if each.name != "self"
+    ]
+
+
+def test_every_documented_name_keeps_its_parameters(sc):
     report = TFCluster.run(sc, read_ids, {"batch_size": 1}, 1).train(sc.range(1))
-    now = testing.run_in_process(
-        lambda _, ctx: released_programs.surface(ctx, report, defined_in=""), None, [0]
-    )
-    for name, before in json.loads((release / "names.json").read_text()).items():
-        assert name in now
-        parameters, before = list(now[name] or []), list(before or [])
-        if before and before[-1].startswith("**"):  # New names come before that.
-            assert parameters.pop() == before.pop(), name
-        kept, added = parameters[: len(before)], parameters[len(before) :]
-        assert kept == before and all("=" in each or each == "self" for each in added), name
+
+    def check(_, ctx):
+        handed = {"ctx": ctx, "feed": ctx.get_data_feed(), "queue": ctx.mgr.get_queue("input")}
+        handed |= {"report": report, "epoch": report.epochs[0]}
+        for name, before in DOCUMENTED["names"].items():
+            found = look_up(name, handed)
+            if before is None:
+                continue
+            now = parameters_of(found)
+            if before and before[-1].startswith("**"):  # New names come before that.
+                assert now.pop() == before[-1], name
+                before = before[:-1]
+            assert now[: len(before)] == before, name
+            assert all("=" in added for added in now[len(before) :]), name
+
+    testing.run_in_process(check, None, [0])
+
+
+@pytest.mark.parametrize("stage", DOCUMENTED["params"])
+def test_every_documented_param_keeps_its_getter_and_setter(stage):
+    members = {name.lower() for name in dir(look_up(stage))}
+    for param in DOCUMENTED["params"][stage]:
+        word = param.replace("_", "").lower()
+        assert {param.lower(), f"get{word}", f"set{word}"} <= members

@@ -3,11 +3,10 @@
 To freeze a release, put its `git archive` into an empty folder as `release.zip`, and there run
 `python - < released_programs.py`, with this folder on the PYTHONPATH. So no path of the machine gets into a pickle.
 Take `classification` from a run on the oldest versions, as Keras does not open what a newer Keras wrote.
+Add the names that the release's docs show to `documented.json`.
 """
 
 import functools
-import inspect
-import json
 import sys
 from pathlib import Path
 
@@ -78,35 +77,6 @@ def public_names():
     return found
 
 
-def surface(ctx, report, defined_in="tfos_feed"):
-    """Each public name with its parameters, also of the objects that a program is handed."""
-    feed = ctx.get_data_feed()
-    handed = {"ctx": ctx, "ctx.mgr": ctx.mgr, "queue": ctx.mgr.get_queue("input"), "feed": feed}
-    handed |= {"feed.validation": feed.validation, "report": report, "epoch": report.epochs[0]}
-    found = {}
-    for path, owner in {**public_names(), **handed}.items():
-        found[path] = _parameters(owner)
-        kind = owner if inspect.isclass(owner) else type(owner)
-        ours = [vars(base) for base in kind.__mro__ if base.__module__.startswith(defined_in)]
-        for names in [*ours, vars(owner) if path in handed else {}]:
-            for name in names:
-                if not name.startswith("_") or name in ("__enter__", "__exit__", "_repr_html_"):
-                    found[f"{path}.{name}"] = _parameters(inspect.getattr_static(owner, name))
-    return found
-
-
-def _parameters(value):
-    if inspect.isclass(value) and value.__module__.startswith("tfos_feed"):
-        value = value.__init__
-    if not inspect.isfunction(value):
-        return None
-    parameters = inspect.signature(value).parameters.values()
-    return [
-        f"{'*' * (each.kind is each.KEYWORD_ONLY)}{each.replace(annotation=each.empty)}"
-        for each in parameters
-    ]
-
-
 def freeze():
     import pytest
     import released_programs as programs
@@ -125,9 +95,7 @@ def freeze():
     encode = dfutil.toTFExample([("id", "bigint")])
     with testing.local_spark() as spark:
         rows = spark.sparkContext.parallelize(regression_rows(16), 1)
-        report = TFCluster.run(spark, programs.fit, {"rate": 0.1}, 1, checkpoint_dir="checkpoints").train(
-            rows, 2
-        )
+        TFCluster.run(spark, programs.fit, {"rate": 0.1}, 1, checkpoint_dir="checkpoints").train(rows, 2)
         Path("checkpoints/finished.json").unlink()  # As if the run had been cut off.
         for name, options in PASSES.items():
             with pytest.raises(WorkerDiedError):
@@ -150,9 +118,6 @@ def freeze():
             dfutil.saveAsTFRecords(
                 frame.coalesce(1), f"tfrecords-{compression or 'plain'}", compression=compression
             )
-    names = testing.run_in_process(lambda _, ctx: surface(ctx, report), None, [0])
-    lines = (f"{json.dumps(name)}: {json.dumps(names[name])}" for name in sorted(names))
-    Path("names.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
 
 
 if __name__ == "__main__":

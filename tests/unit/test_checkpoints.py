@@ -19,7 +19,7 @@ from tfos_feed._core.checkpoint import Manifest
 from tfos_feed._core.options import ClusterOptions
 from tfos_feed._driver.storage import checkpoints, claim
 from tfos_feed._driver.storage.checkpoints import Checkpoints
-from tfos_feed._driver.storage.filesystems import LocalFiles, Storage
+from tfos_feed._spark.files import LocalFiles, Storage
 from tfos_feed._worker import exceptions
 from tfos_feed._worker.checkpoints import items
 from tfos_feed._worker.checkpoints.folder import storage_errors
@@ -30,9 +30,7 @@ def job(no_leaks, tmp_path, monkeypatch):
     monkeypatch.setattr(claim, "_BEAT_SECONDS", 0.05)
     monkeypatch.setattr(checkpoints, "_PAUSES", (0, 0))
     started = []
-    yield (
-        lambda **options: started.append(Checkpoints(Storage(None), str(tmp_path), **options)) or started[-1]
-    )
+    yield (lambda **options: started.append(Checkpoints(Storage(), str(tmp_path), **options)) or started[-1])
     for each in started:
         each.release()
 
@@ -59,8 +57,8 @@ def test_a_second_job_is_refused_before_it_deletes_anything(job, tmp_path):
 
 def test_a_job_that_was_killed_here_does_not_make_its_successor_wait(job, tmp_path, caplog):
     source = (
-        "import os, sys; from tfos_feed._driver.storage import checkpoints as c; "
-        "c.Checkpoints(c.Storage(None), sys.argv[1]); os.kill(os.getpid(), 9)"
+        "import os, sys; from tfos_feed._driver.storage.checkpoints import Checkpoints; "
+        "from tfos_feed._spark.files import Storage; Checkpoints(Storage(), sys.argv[1]); os.kill(os.getpid(), 9)"
     )
     assert subprocess.run([sys.executable, "-c", source, tmp_path]).returncode == -9
     [stale] = os.listdir(tmp_path)

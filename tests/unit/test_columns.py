@@ -19,7 +19,7 @@ from tfos_feed._columns import from_rows, schema, sizes, tables
 from tfos_feed._columns.request import Request
 from tfos_feed._columns.shaping import Shaper
 from tfos_feed._core import dealing, nest, steps
-from tfos_feed._core.messages import Form
+from tfos_feed._core.messages import ColumnSpec
 from tfos_feed._feeder import chunks
 from tfos_feed._wire.frames import Payload
 from tfos_feed._wire.shared_memory import Room
@@ -85,7 +85,7 @@ def batches(partitions, struct=None, size=2, patience=1 << 20, **options):
 
 
 def tensors(stripes, request):
-    from tfos_feed._worker.tf_data.tensors import BatchLayout
+    from tfos_feed._tensorflow.tensors import BatchLayout
 
     shaper, layout = Shaper(request), None
     for bundle, count in bundles_of(stripes, request, shaper):
@@ -432,7 +432,7 @@ def test_memory_is_bounded_by_two_chunks_in_a_feeder_of_large_rows(kind):
     size, workers = 20 << 20, 2
     rows = (np.zeros(size, np.uint8) if kind == "array" else bytes(size) for _ in range(10))
     tracemalloc.start()
-    for chunk in chunks.of_rows(rows, Form(), workers, 1 << 20):
+    for chunk in chunks.of_rows(rows, ColumnSpec(), workers, 1 << 20):
         for rank in range(workers):
             chunk.stripe(*dealing.stripe(chunk.rows, rank, workers, 0), Room())
         del chunk

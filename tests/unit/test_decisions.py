@@ -9,12 +9,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tfos_feed import DataError
-from tfos_feed._core import checkpoint, failures, orders, placement, stalls, steps
+from tfos_feed._core import checkpoint, commands, failures, placement, stalls, steps
 from tfos_feed._core.clock import Clock
 from tfos_feed._core.dealing import Ledger
 from tfos_feed._core.epochs import HEAD, Extent, extent
 from tfos_feed._core.failures import Failure
-from tfos_feed._core.messages import Form, NodeStatus, Offer, Round, Sight, Tally, WorkerStatus
+from tfos_feed._core.messages import ColumnSpec, GpuView, NodeStatus, Offer, Round, Tally, WorkerStatus
 from tfos_feed._core.passes import Schedule
 
 TF = "tensorflow.python.framework.errors_impl."
@@ -87,8 +87,8 @@ def test_the_clock_runs_with_the_driver_and_remembers_its_pauses(quarters):
 
 @pytest.mark.parametrize("finished", [False, True])
 def test_a_parked_seat_keeps_only_a_pass_that_may_become_an_epoch(finished):
-    schedule, round_ = Schedule(2, lambda rank: orders.written_to(id)), Round(1, "input", 1)
-    first, _ = (schedule.open(rank, round_, Form(), 0, 0) for rank in range(2))
+    schedule, round_ = Schedule(2, lambda rank: commands.written_to(id)), Round(1, "input", 1)
+    first, _ = (schedule.open(rank, round_, ColumnSpec(), 0, 0) for rank in range(2))
     schedule.move(0, first.id, "left", Tally(steps=HEAD + 1, finished=finished), 0)
     assert schedule.move(1, first.id, "parked", Tally(), 0) == finished
 
@@ -155,7 +155,7 @@ def test_nodes_spread_over_executors_before_they_double_up(nodes, executors, ran
 
 def test_a_node_whose_gpu_is_taken_can_only_be_a_ps():
     ps, first, second = wanted = placement.roles(3, 1, None, False)
-    sight = Sight(("0",))
+    sight = GpuView(("0",))
     placed = {first: Offer("a", "1", sight)}
     assert placement.admit(Offer("b", "2", sight), placed, wanted, 1, 1) == second
     assert placement.admit(Offer("a", "2", sight), placed, wanted, 1, 1) == ps
@@ -214,6 +214,7 @@ def test_equal_arguments_have_one_fingerprint():
 def test_a_deadlock_is_told_from_a_slow_step(doing, quiet, deadlock):
     workers = WorkerStatus(1, 1, Tally(8), **doing), WorkerStatus(1, 1, Tally(400), starving=True)
     sights = [
-        stalls.Sight("", "", quiet, False, worker, NodeStatus(holding={1: "memory"})) for worker in workers
+        stalls.WorkerView("", "", quiet, False, worker, NodeStatus(holding={1: "memory"}))
+        for worker in workers
     ]
     assert stalls.is_deadlock(sights, 30) == deadlock

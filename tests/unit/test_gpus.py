@@ -6,12 +6,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tfos_feed._core import gpus
-from tfos_feed._core.messages import Offer, Sight
+from tfos_feed._core.messages import GpuView, Offer
 
 
 def node(host="a", addresses=None, listed=None, uuids=""):
     """A character for each GPU."""
-    return Offer(host, "1", Sight(addresses and tuple(addresses), listed and tuple(listed), tuple(uuids)))
+    return Offer(host, "1", GpuView(addresses and tuple(addresses), listed and tuple(listed), tuple(uuids)))
 
 
 TABLE = {
@@ -93,7 +93,7 @@ def test_no_gpu_is_shared_or_foreign_and_all_get_as_many(containers, each):
     ],
 )
 def test_nccl_is_chosen_where_every_worker_has_a_gpu_of_its_own(workers, expected):
-    known_as = [tuple(gpus.identity(name, host, Sight()) for name in names) for host, names in workers]
+    known_as = [tuple(gpus.identity(name, host, GpuView()) for name in names) for host, names in workers]
     assert gpus.can_use_nccl(known_as) is expected
 
 
@@ -104,7 +104,7 @@ def test_each_node_gets_one_mig_slice_and_never_the_gpu_that_is_cut_up():
             *(f"  MIG 1g.5gb      Device  {n}: (UUID: MIG-{n})\n" for n in range(4)),
         ]
     )
-    sight = Sight(uuids=("GPU-aa",), slices=gpus.slices_in(listing))
+    sight = GpuView(uuids=("GPU-aa",), slices=gpus.slices_in(listing))
     assert gpus.place([Offer("a", "1", sight)] * 2, None) == [("MIG-0",), ("MIG-1",)]
     given = [Offer(host, "1", replace(sight, addresses=("MIG-3",))) for host in "ab"]
     assert "MIG-3 on b is taken" in gpus.place(given, 1)

@@ -1,4 +1,4 @@
-"""Which module may use which: the rules under "Processes" in docs/architecture.md."""
+"""Which module may use which: the rules under "The code" in docs/architecture.md."""
 
 import ast
 import graphlib
@@ -18,11 +18,22 @@ MAY_USE = {
     "_host": {"_core"},
     "_wire": {"_core"},
     "_columns": {"_core", "_wire"},
-    **dict.fromkeys(["_feeder", "_node", "_ml"], SHARED),
-    **dict.fromkeys(["_driver", "_worker", "_tasks"], SHARED | {"_ml"}),
-    "_in_process": {*SHARED, "_driver", "_feeder", "_node", "_worker"},
+    "_feeder": SHARED,
+    "_node": SHARED,
+    "_worker": SHARED | {"_tfos.next_batch", "_tfos.row_queue"},
+    "_tensorflow": SHARED | {"_worker"},
+    "_spark": SHARED | {"_feeder"},
+    "_driver": SHARED | {"_node.launch", "_spark.engine", "_spark.files", "_spark.inputs", "_spark.job"},
+    "_tfrecords": SHARED | {"_driver", "_spark"},
+    "_ml": SHARED | {"TFCluster", "_driver.storage", "_spark", "_tensorflow"},
+    "_tfos": SHARED | {"TFCluster", "_driver", "_ml", "_spark", "_worker"},
 }
-ENTRY_POINTS = {"_feeder.training", "_feeder.inference", "_node.launch", "_tasks.tfmodel", "_tasks.models"}
+# The worker's entry point hands the framework to a core that does not know it.
+EXCEPTIONS = {("_worker.main", "_tensorflow.framework")}
+
+
+def is_in(module, packages):
+    return any(f"{module}.".startswith(f"{package}.") for package in packages)
 
 
 def imports(tree):
@@ -46,17 +57,15 @@ def breaches(sources):
         folder, names = module.partition(".")[0], set(imports(ast.parse(source)))
         graph[module] = {module_of(name) for name in names if name.startswith("tfos_feed")}
         for used in graph[module] if folder in MAY_USE else ():
-            allowed = used.partition(".")[0] in {folder, "errors", "_version", *MAY_USE[folder]}
-            if not (allowed or (folder == "_driver" and used in ENTRY_POINTS)):
+            allowed = {folder, "errors", "_version", *MAY_USE[folder]}
+            if not is_in(used, allowed) and (module, used) not in EXCEPTIONS:
                 yield f"{module} imports {used}"
-        has_tensorflow = any(re.match(r"(tensorflow|keras)\b", name) for name in names)
-        if has_tensorflow and not re.match(
-            r"_worker\.(tf_data|keras)\.|_tasks\.(models|inputs)|_ml\.(forward|graph|probe)|compat", module
-        ):
+        if not is_in(module, ["_spark"]) and any(is_in(used, ["_spark.classic"]) for used in graph[module]):
+            yield f"{module} knows which engine it has"
+        has_tensorflow = any(is_in(name, ["tensorflow", "keras"]) for name in names)
+        if has_tensorflow and not is_in(module, ["_tensorflow", "_ml", "compat"]):
             yield f"{module} imports TensorFlow"
-        if re.search(r"\._j(vm|sc|df|rdd|broadcast)\b", source) and not re.match(
-            r"_driver\.(spark\.|storage\.filesystems)", module
-        ):
+        if re.search(r"\._j(vm|sc|df|rdd|broadcast)\b", source) and not is_in(module, ["_spark.classic"]):
             yield f"{module} touches the JVM"
     try:
         graphlib.TopologicalSorter(graph).prepare()
@@ -77,6 +86,7 @@ def test_the_import_rules_hold():
         ("_worker.main", "from tfos_feed import util", "imports util"),
         ("_worker.feed", "import tensorflow as tf", "TensorFlow"),
         ("_driver.cluster", "sc._jsc", "JVM"),
+        ("_tfos.parallel", "import tfos_feed._spark.classic.jobs", "which engine"),
         ("_wire.frames", "import tfos_feed._wire.transport", "a circle"),
     ],
 )

@@ -10,12 +10,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tfos_feed._core import dealing, order, row_sets
+from tfos_feed._core import dealing, permutation, row_sets
 from tfos_feed._core.checkpoint import Manifest, NewerFormatError, Rest
 from tfos_feed._core.inputs import Input, Numbered
-from tfos_feed._core.messages import Deal, Form, Mark, Shuffle, Terms
+from tfos_feed._core.messages import ColumnSpec, Deal, PartitionDigest, ShuffleKey, Terms
 from tfos_feed._feeder.numbering import Numbering
-from tfos_feed._worker.passes.trail import Place, Trail
+from tfos_feed._worker.passes.trail import Trail, Trained
 
 TOTALS = st.integers(1, 300) | st.sampled_from([65_536, 65_537, 100_003, 131_072])
 
@@ -25,15 +25,19 @@ def test_every_row_gets_a_place_of_its_own_and_a_cached_one_stays_with_its_worke
     total, entropy, epoch, lanes
 ):
     numbers = np.arange(total)
-    first, later = (order.places(Shuffle(entropy, 0, *how), total, numbers) for how in [(), (epoch, lanes)])
+    first, later = (
+        permutation.places(ShuffleKey(entropy, 0, *how), total, numbers) for how in [(), (epoch, lanes)]
+    )
     assert (np.sort(first) == numbers).all() and (np.sort(later) == numbers).all()
     assert not lanes or (first % lanes == later % lanes).all()
-    assert (order.places(Shuffle(entropy, 0), total, numbers[total // 2 :]) == first[total // 2 :]).all()
+    assert (
+        permutation.places(ShuffleKey(entropy, 0), total, numbers[total // 2 :]) == first[total // 2 :]
+    ).all()
 
 
 def test_the_places_are_those_that_checkpoints_have_been_written_with():
-    cases = [(Shuffle(1, 0), 1000), (Shuffle(1, 2), 10**12), (Shuffle(1, 0, 3, 2), 1000)]
-    assert [order.places(shuffle, total, np.arange(3)).tolist() for shuffle, total in cases] == [
+    cases = [(ShuffleKey(1, 0), 1000), (ShuffleKey(1, 2), 10**12), (ShuffleKey(1, 0, 3, 2), 1000)]
+    assert [permutation.places(shuffle, total, np.arange(3)).tolist() for shuffle, total in cases] == [
         [34, 715, 92],
         [686014746653, 416378818486, 983308237290],
         [446, 917, 270],
@@ -41,14 +45,14 @@ def test_the_places_are_those_that_checkpoints_have_been_written_with():
 
 
 def test_all_orders_of_a_few_rows_are_equally_likely():
-    seen = Counter(tuple(order.places(Shuffle(7, epoch), 4, np.arange(4))) for epoch in range(4800))
+    seen = Counter(tuple(permutation.places(ShuffleKey(7, epoch), 4, np.arange(4))) for epoch in range(4800))
     assert len(seen) == 24 and sum((count - 200) ** 2 / 200 for count in seen.values()) < 50  # p = 0.001
 
 
 @pytest.mark.parametrize("total", [70_000, 1 << 17, 1_000_003])
 def test_a_rows_place_says_nothing_of_its_neighbours_its_worker_or_the_next_epoch(total):
     numbers = np.arange(total)
-    first, second = (order.places(Shuffle(0, epoch), total, numbers) for epoch in range(2))
+    first, second = (permutation.places(ShuffleKey(0, epoch), total, numbers) for epoch in range(2))
     coarse = [
         each * 16 // total for each in (numbers, first, second, np.roll(first, 1), np.roll(first, 1024))
     ]
@@ -73,9 +77,9 @@ def shares_of(partitions, numbered, rng):
             numbering = Numbering(
                 terms, number, lambda mark, changed, n=number: numbered.input.see(n, mark, changed)
             )
-            rows = list(numbering.rows(partitions[number], Form()))
+            rows = list(numbering.rows(partitions[number], ColumnSpec()))
             ids, lengths[number] = numbering.ids(len(rows)), numbering.mark.rows
-            ranks = order.ranks(ids, terms.skip, workers)
+            ranks = permutation.ranks(ids, terms.skip, workers)
             if not numbered.by_place:
                 ranks, cursor = np.arange(len(rows)) % workers, ledger.tail(number, len(rows))
                 tail = len(rows) - len(rows) % workers
@@ -91,7 +95,7 @@ def shares_of(partitions, numbered, rng):
     st.lists(
         st.tuples(st.sampled_from([1, 2, 3, 6]), st.integers(0, 4), st.integers(0, 5)), min_size=1, max_size=4
     ),
-    st.sampled_from([None, Shuffle(5, 0), Shuffle(5, 0, 2, 3)]),
+    st.sampled_from([None, ShuffleKey(5, 0), ShuffleKey(5, 0, 2, 3)]),
     st.randoms(use_true_random=False),
 )
 def test_every_row_once_after_any_interruptions_on_any_numbers_of_workers(lengths, attempts, shuffle, rng):
@@ -109,7 +113,7 @@ def test_every_row_once_after_any_interruptions_on_any_numbers_of_workers(length
         )
         batches += [sorted(row for s in shares for _, row in s[n * size :][:size]) for n in range(steps)]
         for share in shares if steps > 0 else ():
-            (trail := Trail()).begin(Place(1, 0, deal.resumes, size, shuffle, numbered.skip))
+            (trail := Trail()).begin(Trained(1, 0, deal.resumes, size, shuffle, numbered.skip))
             for start in range(0, min(len(share), (steps + ahead) * size), size):
                 trail.hand_out(np.array([each for each, _ in share[start:][:size]]), False)
             for _ in range(steps):
@@ -131,14 +135,14 @@ def test_every_row_once_after_any_interruptions_on_any_numbers_of_workers(length
             rest = Manifest.from_json(Manifest(0, "", "", 0, 0, 1, rest).to_json().encode()).rest
     assert sorted(itertools.chain(*batches)) == list(range(ends[-1]))
     if shuffle:
-        undisturbed = np.argsort(order.places(shuffle, ends[-1], np.arange(ends[-1]))).tolist()
+        undisturbed = np.argsort(permutation.places(shuffle, ends[-1], np.arange(ends[-1]))).tolist()
         assert batches == [sorted(undisturbed[start : start + 6]) for start in range(0, ends[-1], 6)]
 
 
 def test_steps_belong_to_the_older_pass_while_tf_data_has_run_on_into_the_next():
     trail = Trail()
     for number in range(3):  # The first is only looked at.
-        trail.begin(Place(number, number, False, 1))
+        trail.begin(Trained(number, number, False, 1))
         trail.hand_out(np.array([0]), False)
         if number == 1:
             trail.step()
@@ -155,7 +159,7 @@ def test_steps_belong_to_the_older_pass_while_tf_data_has_run_on_into_the_next()
 def marks_of(rows, expected):
     told = []
     numbering = Numbering(Terms(True, expected), 0, lambda *news: told.append(news))
-    assert list(numbering.rows(rows, Form())) == rows
+    assert list(numbering.rows(rows, ColumnSpec())) == rows
     numbering.end()
     return told
 
@@ -163,7 +167,7 @@ def marks_of(rows, expected):
 @given(st.integers(1, 3000), st.data())
 def test_any_change_in_the_rows_that_were_seen_is_noticed(count, data):
     rows = [(n, "text " * 30) for n in range(count)]
-    mark, _ = data.draw(st.sampled_from(marks_of(rows, Mark())))
+    mark, _ = data.draw(st.sampled_from(marks_of(rows, PartitionDigest())))
     at = data.draw(st.integers(0, mark.rows - 1))
     assert not marks_of([(n, "".join(text)) for n, text in rows], mark)[-1][1]
     for other in [*rows[:at], (-1, rows[0][1]), *rows[at + 1 :]], rows[:at] + rows[at + 1 :], rows[:at]:
@@ -203,17 +207,20 @@ def arrow_marks(table, cuts, expected):
 
 @given(st.lists(st.integers(0, 12)), st.lists(st.integers(0, 12)), st.data())
 def test_marks_depend_on_the_values_and_not_on_arrows_batches(cuts, other_cuts, data):
-    mark, _ = data.draw(st.sampled_from(arrow_marks(TABLE, cuts, Mark())))
+    mark, _ = data.draw(st.sampled_from(arrow_marks(TABLE, cuts, PartitionDigest())))
     assert not arrow_marks(TABLE, other_cuts, mark)[-1][1]
     name = data.draw(st.sampled_from(TABLE.column_names))
     moved = TABLE.set_column(TABLE.column_names.index(name), name, TABLE[name].take([*range(1, 12), 0]))
     assert arrow_marks(moved, other_cuts, mark)[-1][1]
-    assert not arrow_marks(moved, other_cuts, Mark(mark.rows, None))[-1][1]
+    assert not arrow_marks(moved, other_cuts, PartitionDigest(mark.rows, None))[-1][1]
 
 
 def test_the_checksums_that_checkpoints_hold_never_change():
     rows = [{"id": n, "x": np.float32([n, 1]), "words": ["a"] * (n % 3), "raw": b"\xff"} for n in range(999)]
-    assert (arrow_marks(TABLE, [], Mark())[-1][0].checksum, marks_of(rows, Mark())[-1][0].checksum) == (
+    assert (
+        arrow_marks(TABLE, [], PartitionDigest())[-1][0].checksum,
+        marks_of(rows, PartitionDigest())[-1][0].checksum,
+    ) == (
         4243910868,
         1927691195,
     )

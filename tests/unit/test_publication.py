@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from tfos_feed._driver.storage.filesystems import LocalFiles, Storage
 from tfos_feed._driver.storage.publication import Publication
+from tfos_feed._spark.files import LocalFiles, Storage
 
 OLD = {"model/a": "old", "model/deep/b": "old", "model/stale": "old", "z": "old", "_SUCCESS": "old"}
 NEW = {"model/a": "new", "model/deep/b": "new", "part": "new", "z": "new", "_SUCCESS": "new"}
@@ -63,7 +63,7 @@ def publish(target, copies, failing):
     for name, text in (OLD | OTHER).items():
         (target / name).parent.mkdir(parents=True, exist_ok=True)
         (target / name).write_text(text)
-    publication, error = Publication(Storage(None), str(target)), None
+    publication, error = Publication(Storage(), str(target)), None
     for name, text in NEW.items():
         publication.add(name.rpartition("/")[0], is_folder=True)
         publication.add(name, is_folder=False)

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from tfos_feed import DataError
 from tfos_feed._core import listing, signature
 from tfos_feed._host import tensorflow_log
-from tfos_feed._tasks import outputs, tfmodel
+from tfos_feed._ml.scoring import outputs, task
 
 sizes = st.integers(1, 4)
 
@@ -24,7 +24,7 @@ def test_a_fitted_row_has_its_values_and_its_axes_unless_one_side_is_flat(have, 
 
 @given(st.lists(st.tuples(sizes, sizes), min_size=1), sizes)
 def test_every_row_is_in_one_batch_of_rows_like_it(shapes, size):
-    order, batches = tfmodel.batches_of_like_rows(list(np.array(shapes).T), len(shapes), size)
+    order, batches = task.batches_of_like_rows(list(np.array(shapes).T), len(shapes), size)
     assert sorted(row for batch in batches for row in order[batch]) == list(range(len(shapes)))
     assert all(len({shapes[row] for row in order[b]}) == 1 and len(order[b]) <= size for b in batches)
 
@@ -65,6 +65,6 @@ def test_only_known_lines_are_noise():
 
 @given(st.integers(1, 1 << 28), st.integers(0, 1 << 28))
 def test_a_scoring_batch_is_large_for_small_rows_and_bounded_for_wide_layers(row_bytes, inner_row_bytes):
-    size = tfmodel.batch_size_for(row_bytes, inner_row_bytes)
+    size = task.batch_size_for(row_bytes, inner_row_bytes)
     assert size == 8 or size * max(row_bytes, inner_row_bytes) <= 8 << 20
     assert size >= 1024 or max(row_bytes, inner_row_bytes) > 2048

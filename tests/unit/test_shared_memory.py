@@ -15,9 +15,9 @@ from hypothesis import strategies as st
 from leaks import wait_until
 
 from tfos_feed._columns import arrays, cutting
-from tfos_feed._core import dealing, orders
+from tfos_feed._core import commands, dealing
 from tfos_feed._core.inbox import Stripe
-from tfos_feed._core.messages import Form, Role
+from tfos_feed._core.messages import ColumnSpec, Role
 from tfos_feed._feeder import chunks
 from tfos_feed._node.manager import Node
 from tfos_feed._node.shared_memory import SharedMemory
@@ -47,9 +47,9 @@ def chunks_and_rows(seed, count, workers, arrow):
     }
     if arrow:
         batches = pa.table(table).to_batches(max_chunksize=301)
-        return chunks.of_arrow(batches, list(table), Form(), workers, 2 * MIB), table
+        return chunks.of_arrow(batches, list(table), ColumnSpec(), workers, 2 * MIB), table
     rows = (dict(zip(table, row, strict=True)) for row in zip(*table.values(), strict=True))
-    return chunks.of_rows(rows, Form(), workers, 2 * MIB), table
+    return chunks.of_rows(rows, ColumnSpec(), workers, 2 * MIB), table
 
 
 @pytest.mark.parametrize("arrow", [False, True])
@@ -85,7 +85,7 @@ def test_values_arrive_as_they_were_sent_through_a_slot(either_build, arrow, wor
 @given(st.integers(1, 4), st.integers(0, 3), st.integers(1, 6000))
 def test_every_row_once_from_a_chunk_of_several_pieces(workers, cursor, count):
     shares = [[] for _ in range(workers)]
-    for chunk in chunks.of_rows(([n] * 8 for n in range(count)), Form(), workers, MIB):
+    for chunk in chunks.of_rows(([n] * 8 for n in range(count)), ColumnSpec(), workers, MIB):
         for rank, share in enumerate(shares):
             rows, payload = chunk.stripe(*dealing.stripe(chunk.rows, rank, workers, cursor), Room())
             share += payload.open()[:, 0].tolist() if rows else []
@@ -99,7 +99,7 @@ def test_every_row_once_from_arrow_batches_that_are_dealt_without_being_joined(w
     count, shares = sum(sizes), [[] for _ in range(workers)]
     wide = pa.record_batch({"x": pa.array([bytes([n % 256, n // 256]) * 5000 for n in range(count)])})
     batches = [wide.slice(sum(sizes[:n]), size) for n, size in enumerate(sizes)]
-    made = list(chunks.of_arrow(batches, ["x"], Form(), workers, MIB))
+    made = list(chunks.of_arrow(batches, ["x"], ColumnSpec(), workers, MIB))
     for chunk in made:
         for rank, share in enumerate(shares):
             rows, payload = chunk.stripe(*dealing.stripe(chunk.rows, rank, workers, cursor), Room())
@@ -121,7 +121,7 @@ class RunningNode:
         self.tcp = listeners[1].getsockname()
         node = Node(Role(0, "worker", 0, 0), [], 99 * MIB, folder, SharedMemory(MIB, slots * MIB), print)
         self.connect().serve(listeners, *node.services)
-        self.orders = orders.written_to(node.obey)
+        self.orders = commands.written_to(node.obey)
         self.orders.open(1, 0, kept)
         self.orders.start_run(1, 1, False)
 

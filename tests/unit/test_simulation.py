@@ -15,16 +15,16 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tfos_feed._core import dealing, orders, steps
+from tfos_feed._core import commands, dealing, steps
 from tfos_feed._core.epochs import Extent, extent
 from tfos_feed._core.inbox import Inbox, Stripe
-from tfos_feed._core.messages import Form, Round, Tally
+from tfos_feed._core.messages import ColumnSpec, Round, Tally
 from tfos_feed._core.passes import Pass, Schedule
 from tfos_feed._worker.batches import batching
 from tfos_feed._worker.batches.batching import Batch
 from tfos_feed.errors import DataError
 
-FORM, OTHER_COLUMNS, VALIDATION = Form(), Form(columns=("other",)), Form("validation")
+FORM, OTHER_COLUMNS, VALIDATION = ColumnSpec(), ColumnSpec(columns=("other",)), ColumnSpec("validation")
 EPOCHS, HELD_OUT = 2, [[-1, -2, -3], [-4, -5]]
 
 
@@ -71,7 +71,7 @@ class World:
         self.seen = set()
 
     def tell(self, rank):
-        return orders.written_to(
+        return commands.written_to(
             lambda order: [self.mail[r].append(order) for r in self.ranks if rank in (None, r)]
         )
 
@@ -195,9 +195,7 @@ class World:
             for rank, inbox in enumerate(self.inboxes):
                 even, extra = dealing.stripe(len(part), rank, self.case.workers, cursor)
                 mine = part[even] + ([] if extra is None else [part[extra]])
-                inbox.put(
-                    run, Stripe(number, sent[rank], len(mine), 0, len(mine), mine), inbox.place_for(run)
-                )
+                inbox.put(run, Stripe(number, sent[rank], len(mine), 0, len(mine), mine), inbox.tier_for(run))
                 self.seen |= {place for place, nbytes in inbox.nbytes.items() if nbytes}
                 sent[rank] += len(mine)
                 yield True

@@ -21,7 +21,7 @@ from tfos_feed._columns.packer import Packer
 from tfos_feed._columns.request import Request
 from tfos_feed._columns.shaping import Shaper
 from tfos_feed._core import dealing, nest
-from tfos_feed._core.messages import Form
+from tfos_feed._core.messages import ColumnSpec
 from tfos_feed._feeder import chunks
 from tfos_feed._wire.shared_memory import Room
 
@@ -75,7 +75,7 @@ def described(column):
     return (column.dtype, column.shape, column.tolist()) if isinstance(column, np.ndarray) else column
 
 
-def packed(rows, form=Form()):  # noqa: B008
+def packed(rows, form=ColumnSpec()):  # noqa: B008
     """By a packer for rows like the first."""
     packer = Packer.like(rows[0], from_rows.convert(rows[:1], form))
     count, columns, beyond = packer.pack(iter(rows), len(rows), 1)
@@ -91,11 +91,11 @@ def columns_of(content):
 def test_rows_that_are_alike_are_all_packed_as_they_are_converted(row, value):
     rows = [ROWS[row](n if row == "list" else VALUES[value](n), VALUES[value](n + 1)) for n in range(30)]
     if (row, value) == ("list", "record"):  # A list of records is taken apart into an array for each field.
-        assert Packer.like(rows[0], from_rows.convert(rows, Form())) is None
+        assert Packer.like(rows[0], from_rows.convert(rows, ColumnSpec())) is None
         return
     count, columns, beyond = packed(rows)
     assert (count, beyond) == (30, [])
-    assert columns_of(columns) == columns_of(from_rows.convert(rows, Form()))
+    assert columns_of(columns) == columns_of(from_rows.convert(rows, ColumnSpec()))
 
 
 def test_columns_that_are_not_chosen_may_hold_anything():
@@ -111,7 +111,7 @@ def test_a_row_of_another_form_is_left_over_or_packed_as_it_is_converted(row, va
     first = ROWS[row](1 if row == "list" else usual, 1)
     for odd in [*(ROWS[row](odd, 1) for odd in ODD_VALUES), *(odd(usual, 1) for odd in ODD_ROWS)]:
         count, columns, beyond = packed([first, odd])
-        assert columns_of(columns) == columns_of(from_rows.convert([first, odd][:count], Form()))
+        assert columns_of(columns) == columns_of(from_rows.convert([first, odd][:count], ColumnSpec()))
         assert list(map(id, beyond)) == [id(odd)][: 2 - count]
         left_over += len(beyond)
     assert left_over > len(ODD_VALUES) // 2
@@ -120,7 +120,7 @@ def test_a_row_of_another_form_is_left_over_or_packed_as_it_is_converted(row, va
 def shares_of(rows, workers, chunk_bytes):
     shares = [[] for _ in range(workers)]
     try:
-        for chunk in chunks.of_rows(rows, Form(), workers, chunk_bytes):
+        for chunk in chunks.of_rows(rows, ColumnSpec(), workers, chunk_bytes):
             assert chunk.last or chunk.rows % workers == 0
             for rank, share in enumerate(shares):
                 count, payload = chunk.stripe(*dealing.stripe(chunk.rows, rank, workers, 0), Room())
@@ -153,7 +153,7 @@ def test_the_packer_takes_over_again_after_a_row_of_another_form(monkeypatch):
         from_rows, "convert", lambda rows, form: converted.extend(rows) or convert(rows, form)
     )
     rows = [(n if n == 5000 else n / 2,) for n in range(10_000)]
-    made = list(chunks.of_rows(rows, Form(), 2, 1600))
+    made = list(chunks.of_rows(rows, ColumnSpec(), 2, 1600))
     assert sum(chunk.rows for chunk in made) == 10_000 and max(chunk.rows for chunk in made) <= 150
     assert rows[5000] in converted and len(converted) <= 300
 
@@ -165,7 +165,7 @@ def test_what_the_input_raises_passes_through_the_packer(error):
         raise error
 
     with pytest.raises(error):
-        list(chunks.of_rows(rows(), Form(), 2, 160))
+        list(chunks.of_rows(rows(), ColumnSpec(), 2, 160))
 
 
 def test_nothing_keeps_a_row_or_the_items_of_a_view_alive():

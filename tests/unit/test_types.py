@@ -20,7 +20,7 @@ from tfos_feed._columns import arrays, from_arrow, from_rows
 from tfos_feed._columns.request import Request
 from tfos_feed._columns.shaping import Shaper
 from tfos_feed._core import dealing
-from tfos_feed._core.messages import Form
+from tfos_feed._core.messages import ColumnSpec
 from tfos_feed._core.options import ClusterOptions
 from tfos_feed._core.steps import plan
 from tfos_feed._feeder import chunks
@@ -85,7 +85,7 @@ def kinds(scalars):
 @given(kinds(SCALARS + ONLY_IN_PYTHON), st.integers(1, 5), st.sampled_from([1, 60, 1 << 20]), st.data())
 def test_values_arrive_as_they_were_sent_from_an_rdd(kind, batch_size, chunk_bytes, data):
     rows = [{"x": value} for value in data.draw(st.lists(kind[0], min_size=1, max_size=12))]
-    assert same(rows, deliver(chunks.of_rows(rows, Form(), 1, chunk_bytes), batch_size))
+    assert same(rows, deliver(chunks.of_rows(rows, ColumnSpec(), 1, chunk_bytes), batch_size))
 
 
 @given(kinds(SCALARS), st.integers(1, 5), st.sampled_from([1, 60, 1 << 20]), st.data())
@@ -93,7 +93,8 @@ def test_values_arrive_as_they_were_sent_from_a_dataframe(kind, batch_size, chun
     values = data.draw(st.lists(kind[0], min_size=1, max_size=12))
     arrow = pa.table({"x": pa.array(values, kind[1])}).to_batches(max_chunksize=5)
     assert same(
-        [{"x": v} for v in values], deliver(chunks.of_arrow(arrow, ["x"], Form(), 1, chunk_bytes), batch_size)
+        [{"x": v} for v in values],
+        deliver(chunks.of_arrow(arrow, ["x"], ColumnSpec(), 1, chunk_bytes), batch_size),
     )
 
 
@@ -103,7 +104,7 @@ def test_values_arrive_as_they_were_sent_from_a_dataframe(kind, batch_size, chun
     )
 )
 def test_values_arrive_as_they_were_sent_in_tuples_of_numbers(rows):
-    assert same(rows, deliver(chunks.of_rows(rows, Form(), 1, 1 << 20), 4))
+    assert same(rows, deliver(chunks.of_rows(rows, ColumnSpec(), 1, 1 << 20), 4))
 
 
 @given(
@@ -113,7 +114,7 @@ def test_values_arrive_as_they_were_sent_in_tuples_of_numbers(rows):
 @settings(max_examples=40)
 def test_values_arrive_as_they_were_sent_when_their_kind_changes_within_a_chunk(runs, row):
     rows = [row(value) for value, count in runs for _ in range(count)]
-    assert same(rows, deliver(chunks.of_rows(rows, Form(), 1, 1 << 20), 300))
+    assert same(rows, deliver(chunks.of_rows(rows, ColumnSpec(), 1, 1 << 20), 300))
 
 
 @given(
@@ -124,7 +125,7 @@ def test_values_arrive_as_they_were_sent_when_their_kind_changes_within_a_chunk(
 def test_values_arrive_as_they_were_sent_in_stripes_of_binary(values, kind, workers):
     arrow = pa.table({"x": pa.array(values, kind)}).to_batches(max_chunksize=7)
     got = [[] for _ in range(workers)]
-    for chunk in chunks.of_arrow(arrow, ["x"], Form(), workers, 50):
+    for chunk in chunks.of_arrow(arrow, ["x"], ColumnSpec(), workers, 50):
         for rank in range(workers):
             rows, payload = chunk.stripe(*dealing.stripe(chunk.rows, rank, workers, 0), Room())
             got[rank] += payload.open()["x"].objects().tolist() if rows else []
@@ -138,7 +139,7 @@ def test_values_arrive_as_they_were_sent_in_stripes_of_binary(values, kind, work
 )
 def test_values_arrive_as_they_were_sent_in_arrays_of_any_layout(dtype, view):
     rows = list(map(view, np.arange(24).reshape(4, 2, 3).astype(dtype)))
-    column = from_rows.convert(rows, Form())
+    column = from_rows.convert(rows, ColumnSpec())
     assert column.dtype.isnative and column.flags.writeable
     np.testing.assert_array_equal(column, np.stack(rows), strict=True)
 
@@ -195,7 +196,7 @@ def test_nulls_are_filled_on_request(no_leaks):
 def in_chunks_of_their_own(*values, **options):
     most = ClusterOptions(1).chunk_bytes
     rows = [{"big": bytes(most), "x": value} for value in values]
-    assert {chunk.rows for chunk in chunks.of_rows(rows, Form(as_rows=True), 1, most)} == {0, 1}
+    assert {chunk.rows for chunk in chunks.of_rows(rows, ColumnSpec(as_rows=True), 1, most)} == {0, 1}
     return testing.run_in_process(
         lambda args, ctx: [b.tolist() for b in ctx.get_data_feed().batches(1, columns="x", **options)],
         None,
@@ -301,7 +302,7 @@ def test_memory_is_bounded_when_a_few_rows_are_most_of_the_bytes(period, phase, 
 def test_memory_is_bounded_whatever_the_sizes_of_arrow_batches(sizes, workers):
     ends = np.cumsum([0, *sizes])
     arrow = [pa.record_batch([np.arange(*pair)], ["x"]) for pair in itertools.pairwise(ends)]
-    *whole, last = made = list(chunks.of_arrow(arrow, ["x"], Form(), workers, 800))
+    *whole, last = made = list(chunks.of_arrow(arrow, ["x"], ColumnSpec(), workers, 800))
     assert [n for chunk in made for piece in chunk.content for n in piece["x"]] == list(range(ends[-1]))
     assert last.last and last.rows < max(75, 100 - next(filter(None, reversed(sizes)), 0))
     assert all(not c.last and c.rows % workers == 0 and 75 - workers < c.rows < 150 for c in whole)
@@ -309,13 +310,13 @@ def test_memory_is_bounded_whatever_the_sizes_of_arrow_batches(sizes, workers):
 
 def test_small_arrow_batches_fill_a_chunk():
     arrow = [pa.record_batch({"x": np.arange(10)})] * 25
-    assert [chunk.rows for chunk in chunks.of_arrow(arrow, ["x"], Form(), 2, 800)] == [90, 90, 70]
+    assert [chunk.rows for chunk in chunks.of_arrow(arrow, ["x"], ColumnSpec(), 2, 800)] == [90, 90, 70]
 
 
 @pytest.mark.parametrize("as_rows", [False, True])
 def test_an_rdds_chunks_stay_below_the_size_that_takes_fresh_pages(as_rows):
     rows = itertools.repeat(np.zeros(1 << 16, np.uint8), 1500)
-    most = max(chunk.rows for chunk in chunks.of_rows(rows, Form(as_rows=as_rows), 2, 30 << 20))
+    most = max(chunk.rows for chunk in chunks.of_rows(rows, ColumnSpec(as_rows=as_rows), 2, 30 << 20))
     assert 15 << 20 < most << 16 <= 20 << 20
 
 
@@ -343,7 +344,7 @@ def test_after_a_small_first_chunk_rows_that_have_come_are_dealt_at_once():
             taken.append(number)
             yield pa.record_batch({"x": np.arange(500_000)})
 
-    made = chunks.of_arrow(arrow(), ["x"], Form(), 2, 16 << 20)
+    made = chunks.of_arrow(arrow(), ["x"], ColumnSpec(), 2, 16 << 20)
     assert [next(made).rows, next(made).rows, taken] == [8192, 500_000 - 8192, [0]]
     assert [chunk.rows for chunk in made] == [1_000_000]
 

@@ -13,12 +13,12 @@ import numpy as np
 from tfos_feed._columns import arrays, casts, nulls, vectors
 from tfos_feed._columns.layouts import Column, Ragged
 from tfos_feed._core import nest
-from tfos_feed._core.messages import Form, Name, Rules
+from tfos_feed._core.messages import ColumnSpec, Name, Rules
 from tfos_feed._core.nest import Path
 from tfos_feed.errors import DataError
 
 
-def convert(rows: Sequence[Any], form: Form) -> Any:
+def convert(rows: Sequence[Any], form: ColumnSpec) -> Any:
     if form.columns is None:
         return _column(rows, (), form.rules)
     table = _Table(rows)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from tfos_feed._core import nest, options, steps
-from tfos_feed._core.messages import Demand, Form, Name, Rules
+from tfos_feed._core.messages import ColumnSpec, Demand, Name, Rules
 from tfos_feed._core.nest import Path
 
 
@@ -82,7 +82,7 @@ class Request:
                 )
         self.form("train")
 
-    def form(self, purpose: Any, extra: str | None = None) -> Form:
+    def form(self, purpose: Any, extra: str | None = None) -> ColumnSpec:
         names = None if self.columns is None else tuple(sorted(set(_names(self.columns)), key=repr))
         sparse = self._is_sparse(()) or {key: self._is_sparse((key,)) for key in _keys(self.dtypes)}
         varying = self.varies(()) or {
@@ -97,7 +97,7 @@ class Request:
             text = repr(
                 [sorted(v.items(), key=repr) if isinstance(v, Mapping) else v for v in vars(rules).values()]
             )
-        return Form(purpose, False, names, rules, text, tuple(self._demands()), extra)
+        return ColumnSpec(purpose, False, names, rules, text, tuple(self._demands()), extra)
 
     def _demands(self) -> Iterator[Demand]:
         for argument in "fill_null", "pad":

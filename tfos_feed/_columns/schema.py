@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from tfos_feed._core import nest
 from tfos_feed._core.advice import Cure
 from tfos_feed._core.demands import Content, check_demands
-from tfos_feed._core.messages import Form, Name
+from tfos_feed._core.messages import ColumnSpec, Name
 from tfos_feed._core.nest import Path
 from tfos_feed.errors import DataError
 
@@ -85,7 +85,7 @@ class Schema:
         return (step, *steps), found
 
 
-def picks(schema: Schema, form: Form) -> list[Pick]:
+def picks(schema: Schema, form: ColumnSpec) -> list[Pick]:
     """Raises DataError if the form cannot be served."""
     wanted = [field.name for field in schema.fields] if form.columns is None else form.columns
     if not wanted:

@@ -87,7 +87,9 @@ class SteadyColumn:
         """Holds the first rows that are not null against what was made of the nulls before them."""
         if self._nulls_were in ("single values", "empty arrays") and len(column):
             if arrays.holds_arrays(column) if self._nulls_were == "single values" else column.ndim > 1:
-                raise self._misfilled("later rows hold arrays" + " of one length" * (column.ndim > 1))
+                raise self._misfilled(
+                    "later rows hold arrays of one length" if column.ndim > 1 else "later rows hold arrays"
+                )
             self._nulls_were = None
         return column
 

@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 
 from tfos_feed._columns import from_arrow, schema
 from tfos_feed._columns.layouts import offsets_for
-from tfos_feed._core.messages import Form
+from tfos_feed._core.messages import ColumnSpec
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class Table:
     def __getitem__(self, rows: slice) -> list[Any]:
         return self._rows[rows]
 
-    def columns(self, form: Form, start: int) -> dict[Any, Any]:
+    def columns(self, form: ColumnSpec, start: int) -> dict[Any, Any]:
         """From that row on, as a feeder makes them for training."""
         return {
             pick.name: from_arrow.convert(

@@ -19,7 +19,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from tfos_feed._core.messages import Mark, Shuffle
+from tfos_feed._core.messages import PartitionDigest, ShuffleKey
 
 FORMAT = 3
 KEEP = 3
@@ -48,11 +48,11 @@ def may_pass(error: OSError) -> bool:
 class Rest:
     """What is left of a pass: all but the first `rows` of a shuffle, or else all but the rows that are `done`."""
 
-    shuffle: Shuffle | None
+    shuffle: ShuffleKey | None
     rows: int
     done: Mapping[int, bytes]
     partitions: int | None
-    marks: Mapping[int, Mark]
+    marks: Mapping[int, PartitionDigest]
     exact: bool
     global_batch: int
 
@@ -66,8 +66,8 @@ class Rest:
         done = {int(partition): base64.b64decode(text) for partition, text in fields["done"].items()}
         for bitmap in done.values():
             zlib.decompress(bitmap)
-        marks = {int(partition): Mark(*mark) for partition, mark in fields["marks"].items()}
-        shuffle = fields["shuffle"] and Shuffle(**fields["shuffle"])
+        marks = {int(partition): PartitionDigest(*mark) for partition, mark in fields["marks"].items()}
+        shuffle = fields["shuffle"] and ShuffleKey(**fields["shuffle"])
         return dataclasses.replace(cls(**fields), shuffle=shuffle, done=done, marks=marks)
 
 

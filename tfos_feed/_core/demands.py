@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from tfos_feed._core import nest
-from tfos_feed._core.messages import Form, Name
+from tfos_feed._core.messages import ColumnSpec, Name
 from tfos_feed._core.nest import Path
 from tfos_feed.errors import DataError
 
@@ -16,7 +16,7 @@ class Content:
     text: bool
 
 
-def check_demands(form: Form, contents: Mapping[Path, Content | None]) -> list[Name]:
+def check_demands(form: ColumnSpec, contents: Mapping[Path, Content | None]) -> list[Name]:
     """None is a column that has shown only nulls. Returns names that are not read, but have to exist."""
     unread = []
     by_name: dict[Name, dict[Path, Content | None]] = {}

@@ -8,14 +8,14 @@ addresses. A GPU that MIG has cut into *slices* can be used only through those, 
 import re
 from collections.abc import Sequence
 
-from tfos_feed._core.messages import Offer, Sight
+from tfos_feed._core.messages import GpuView, Offer
 
 Gpus = tuple[str, ...]  # As CUDA_VISIBLE_DEVICES takes them.
 
 _WHOLE, _SLICE = "GPU-", "MIG-"  # How UUIDs begin.
 
 
-def of_executor(sight: Sight, neighbours: Sequence[Sight] = ()) -> Gpus:
+def of_executor(sight: GpuView, neighbours: Sequence[GpuView] = ()) -> Gpus:
     """The GPUs and slices that an executor may use. Its `neighbours` are on the same host."""
     names = _given(sight, neighbours)
     return tuple(each for name in names for each in _slices(name, sight) or [name])
@@ -32,17 +32,17 @@ def slices_in(listing: str) -> tuple[tuple[str, str], ...]:
     return tuple(found)
 
 
-def identity(name: str, host: str, sight: Sight) -> str:
+def identity(name: str, host: str, sight: GpuView) -> str:
     """What everyone knows a GPU by. Without nvidia-smi, that is its name on its host."""
     uuid = _uuid(name, sight)
     return uuid if uuid in sight.uuids or uuid.startswith((_WHOLE, _SLICE)) else f"{name} on {host}"
 
 
-def _slices(name: str, sight: Sight) -> list[str]:
+def _slices(name: str, sight: GpuView) -> list[str]:
     return [uuid for gpu, uuid in sight.slices if gpu == _uuid(name, sight)]
 
 
-def _given(sight: Sight, neighbours: Sequence[Sight]) -> Gpus:
+def _given(sight: GpuView, neighbours: Sequence[GpuView]) -> Gpus:
     if sight.addresses is None:
         return sight.uuids if sight.listed is None else sight.listed
     if sight.listed is None:
@@ -94,7 +94,7 @@ def _is_index(name: str, names: Sequence[str]) -> bool:
     return name.isdecimal() and int(name) < len(names)
 
 
-def _uuid(name: str, sight: Sight) -> str:
+def _uuid(name: str, sight: GpuView) -> str:
     if _is_index(name, sight.uuids):
         return sight.uuids[int(name)]
     # CUDA takes the start of a UUID for the whole.

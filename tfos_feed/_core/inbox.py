@@ -10,15 +10,15 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from tfos_feed._core.commands import PassCommands
 from tfos_feed._core.dealing import UNSTABLE
 from tfos_feed._core.messages import MicroBatch, Totals
-from tfos_feed._core.orders import PassOrders
 from tfos_feed.errors import DataError
 
 _GET_BYTES = 1 << 20
 
 # Spilled stripes are on disk until they are read, and kept ones for as long as their round lasts.
-Place = Literal["memory", "spilled", "kept"]
+Tier = Literal["memory", "spilled", "kept"]
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class Item:
     rows: int
     skip: int
     nbytes: int
-    place: Place
+    tier: Tier
     payload: Any
 
 
@@ -71,11 +71,11 @@ class _Log:
         return self.rows > slack and self.received > self.floor + slack
 
 
-class Inbox(PassOrders):
+class Inbox(PassCommands):
     def __init__(self, rank: int, limit: int, spill_limit: int, free: Callable[[Any], object]) -> None:
         """`free` gets each payload that nobody needs any more."""
         self._rank, self._limit, self._spill_limit, self._free = rank, limit, spill_limit, free
-        self.nbytes: Counter[Place] = Counter()
+        self.nbytes: Counter[Tier] = Counter()
         self._logs: dict[int, _Log] = {}
         self._runs: dict[int, _Log] = {}
         self._being_read: dict[int, list[Item]] = {}
@@ -92,11 +92,11 @@ class Inbox(PassOrders):
         return run in self._runs
 
     def knows(self, run: int) -> bool:
-        """A task may be quicker than the order that starts its run."""
+        """A task may be quicker than the command that starts its run."""
         return run <= self._last_run
 
-    def holds_back(self, run: int) -> Place | None:
-        """The place that is full, if the run's feeders have to wait."""
+    def holds_back(self, run: int) -> Tier | None:
+        """The tier that is full, if the run's feeders have to wait."""
         log = self._runs.get(run)
         if log is None or log.id in self.kept or not log.has_enough():
             return None
@@ -104,13 +104,13 @@ class Inbox(PassOrders):
             return "spilled" if self.nbytes["spilled"] > self._spill_limit else None
         return "memory" if self.nbytes["memory"] > self._limit else None
 
-    def place_for(self, run: int) -> Place:
+    def tier_for(self, run: int) -> Tier:
         log = self._runs.get(run)
         if log and log.id in self.kept:
             return "kept"
         return "spilled" if log and log.giving_way and self.nbytes["memory"] > self._limit else "memory"
 
-    def put(self, run: int, stripe: Stripe, place: Place) -> bool:
+    def put(self, run: int, stripe: Stripe, tier: Tier) -> bool:
         """Takes in the part of a stripe that is new. Whether the pass is still exact."""
         log = self._runs.get(run)
         account = log.accounts.setdefault(stripe.partition, _Account()) if log else _Account()
@@ -125,10 +125,10 @@ class Inbox(PassOrders):
             return log is None or log.exact
         account.rows, account.checksum = end, stripe.checksum
         account.largest_stripe = max(account.largest_stripe, stripe.rows)
-        item = Item(end - had, had - stripe.start, stripe.nbytes, place, stripe.payload)
+        item = Item(end - had, had - stripe.start, stripe.nbytes, tier, stripe.payload)
         log.received += item.rows
-        self.nbytes[place] += item.nbytes
-        if place == "kept":
+        self.nbytes[tier] += item.nbytes
+        if tier == "kept":
             self.kept[log.id].append(item)
         if log.left:
             self._done_with(item)
@@ -164,14 +164,14 @@ class Inbox(PassOrders):
             self._done_with(item)
 
     def _done_with(self, item: Item) -> None:
-        if item.place != "kept":
+        if item.tier != "kept":
             self._discard(item)
 
     def _discard(self, item: Item) -> None:
-        self.nbytes[item.place] -= item.nbytes
+        self.nbytes[item.tier] -= item.nbytes
         self._free(item.payload)
 
-    # The coordinator's orders.
+    # The coordinator's commands.
 
     def open(self, pass_id: int, floor: int, kept: bool) -> None:
         self._logs[pass_id], self._last_pass = _Log(pass_id, floor), pass_id

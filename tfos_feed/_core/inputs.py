@@ -4,7 +4,7 @@ import itertools
 from dataclasses import dataclass, field, replace
 
 from tfos_feed._core.checkpoint import Rest
-from tfos_feed._core.messages import Deal, Mark, Terms
+from tfos_feed._core.messages import Deal, PartitionDigest, Terms
 
 DOES_NOT_REPEAT = (
     "The input does not repeat: Spark gave other rows, or in another order, when it ran again. Each epoch still has "
@@ -21,16 +21,16 @@ HAS_CHANGED = (
 @dataclass
 class Input:
     partitions: int | None = None
-    marks: dict[int, Mark] = field(default_factory=dict)  # How far each partition has been seen.
+    marks: dict[int, PartitionDigest] = field(default_factory=dict)  # How far each partition has been seen.
     starts: list[int] | None = None  # The number of each partition's first row, and then the total.
     is_steady: bool = True  # Its partitions have kept their lengths.
 
-    def see(self, partition: int, mark: Mark, changed: bool) -> None:
-        if changed or mark.is_last or mark.rows > self.marks.get(partition, Mark()).rows:
+    def see(self, partition: int, mark: PartitionDigest, changed: bool) -> None:
+        if changed or mark.is_last or mark.rows > self.marks.get(partition, PartitionDigest()).rows:
             self.marks[partition] = mark
 
 
-def has_changed(expected: Mark, before: Mark, now: Mark) -> bool:
+def has_changed(expected: PartitionDigest, before: PartitionDigest, now: PartitionDigest) -> bool:
     """Whether a partition, on its way from one mark to the next, has turned out to differ from an earlier run."""
     if now.rows < expected.rows:
         return now.is_last
@@ -71,7 +71,7 @@ class Numbered:
         return HAS_CHANGED if self.rest else DOES_NOT_REPEAT if self.deal.seeded else None
 
     def terms(self, partition: int) -> Terms:
-        terms = Terms(True, self.input.marks.get(partition, Mark()), only_counts=self.only_counts)
+        terms = Terms(True, self.input.marks.get(partition, PartitionDigest()), only_counts=self.only_counts)
         if not (self.by_place and self.starts):
             return replace(terms, done=self.rest.done.get(partition, b"") if self.rest else b"")
         start, end = (self.starts[min(n, len(self.starts) - 1)] for n in (partition, partition + 1))

@@ -37,7 +37,7 @@ class Demand:
 
 
 @dataclass(frozen=True)
-class Shuffle:
+class ShuffleKey:
     """The key to an order of all rows."""
 
     entropy: int
@@ -50,14 +50,14 @@ class Shuffle:
 class Deal:
     """How a pass with numbered rows is dealt."""
 
-    shuffle: Shuffle | None = None
+    shuffle: ShuffleKey | None = None
     seeded: bool = False
     whole: bool = False  # The nodes keep all rows before any is read.
     resumes: bool = False  # It is the rest of the epoch that the checkpoint was made in.
 
 
 @dataclass(frozen=True)
-class Mark:
+class PartitionDigest:
     """A partition's first rows, in brief."""
 
     rows: int = 0
@@ -78,10 +78,10 @@ class Terms:
     """What a feeder is told of its partition."""
 
     numbered: bool = False
-    expected: Mark = Mark()  # From an earlier run.
+    expected: PartitionDigest = PartitionDigest()  # From an earlier run.
     done: bytes = b""  # A bitmap of the rows that a checkpoint has trained on.
     only_counts: bool = False
-    shuffle: Shuffle | None = (
+    shuffle: ShuffleKey | None = (
         None  # With it, the partition's rows among all rows, and the places to leave out.
     )
     start: int = 0
@@ -91,7 +91,7 @@ class Terms:
 
 
 @dataclass(frozen=True)
-class Form:
+class ColumnSpec:
     """What a pass is asked for. Workers share a pass only if they ask for the same."""
 
     purpose: Literal["train", "validation", "adapt"] = "train"
@@ -172,7 +172,7 @@ class NodeStatus:
 
 
 @dataclass(frozen=True)
-class Sight:
+class GpuView:
     """What an executor knows of GPUs."""
 
     addresses: tuple[str, ...] | None = None  # What Spark gave it; None if Spark does not hand out GPUs.
@@ -187,7 +187,7 @@ class Offer:
 
     host: str
     executor: str
-    sight: Sight = Sight()
+    sight: GpuView = GpuView()
     cpus: int = 1
 
 

@@ -64,6 +64,16 @@ def batch_norm(value: Any) -> None:
         raise ValueError(f"batch_norm must be 'global' or 'local', not {value!r}.")
 
 
+def heartbeat_timeout(environment: Mapping[str, str]) -> float:
+    text = environment.get("TFOS_HEARTBEAT_TIMEOUT", "60")
+    try:
+        return max(seconds("TFOS_HEARTBEAT_TIMEOUT", float(text)), 1.0)
+    except ValueError:
+        raise ValueError(
+            f"TFOS_HEARTBEAT_TIMEOUT must be a positive number of seconds, not {text!r}."
+        ) from None
+
+
 def port_setting(environment: Mapping[str, str], name: str) -> str | None:
     """Kubernetes sets NAME_PORT=tcp://... for every Service, and that is no setting of ours."""
     text = environment.get(name)

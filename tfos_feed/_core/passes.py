@@ -15,12 +15,12 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
 from tfos_feed._core.checkpoint import Rest
+from tfos_feed._core.commands import PassCommands
 from tfos_feed._core.dealing import Ledger, check_enough
 from tfos_feed._core.epochs import Extent, extent
 from tfos_feed._core.inputs import Input, Numbered
 from tfos_feed._core.log import log
-from tfos_feed._core.messages import Form, Mark, MicroBatch, Round, SeatState, Tally, Totals
-from tfos_feed._core.orders import PassOrders
+from tfos_feed._core.messages import ColumnSpec, MicroBatch, PartitionDigest, Round, SeatState, Tally, Totals
 from tfos_feed.errors import DataError
 
 
@@ -42,7 +42,7 @@ class Run:
 class Pass:
     id: int
     round: Round
-    form: Form
+    form: ColumnSpec
     opened: float
     kept_as: int | None  # The pass whose files on the nodes hold these rows, or will.
     seats: dict[int, Seat] = field(default_factory=dict)
@@ -122,11 +122,11 @@ class Schedule:
     def __init__(
         self,
         workers: int,
-        tell: Callable[[int | None], PassOrders],
+        tell: Callable[[int | None], PassCommands],
         cursor: int = 0,
         rest: Rest | None = None,
     ) -> None:
-        """`tell` gives the orders of one rank's node, or with None those of all."""
+        """`tell` gives the commands of one rank's node, or with None those of all."""
         self.workers, self._tell, self._nodes = workers, tell, tell(None)
         self.live: dict[int, Pass] = {}
         self.running: dict[int, Pass] = {}  # By run.
@@ -135,9 +135,9 @@ class Schedule:
         self.sealed_rows: dict[int, int] = {}  # The training rows of each round that has had a pass sealed.
         self._passes = self._runs = 0
         self._cursor, self._rest = cursor, rest
-        self._inputs: dict[tuple[int, Form], Input] = {}
+        self._inputs: dict[tuple[int, ColumnSpec], Input] = {}
         self._warned: set[str] = set()
-        self._kept: dict[tuple[int, Form], Pass] = {}
+        self._kept: dict[tuple[int, ColumnSpec], Pass] = {}
         self._last_opened, self._last_used = [0] * workers, [0] * workers  # Passes.
         self._done_with = [0.0] * workers  # The last round that each worker wants no more of.
 
@@ -148,7 +148,7 @@ class Schedule:
 
     # Seats.
 
-    def open(self, rank: int, round_: Round, form: Form, floor: int, now: float) -> Pass:
+    def open(self, rank: int, round_: Round, form: ColumnSpec, floor: int, now: float) -> Pass:
         """Seats a worker in the oldest pass of this form that it has not been in, or else in a new one."""
         joinable = (p for p in self.live.values() if (p.round, p.form) == (round_, form))
         chosen = next((p for p in joinable if rank not in p.seats), None)
@@ -158,7 +158,7 @@ class Schedule:
         self._tidy(now)
         return chosen
 
-    def validation(self, round_: Round, form: Form, now: float) -> Pass:
+    def validation(self, round_: Round, form: ColumnSpec, now: float) -> Pass:
         """The pass that keeps the validation rows. It has no seats, since workers read the files."""
         known = [*self._kept.values(), *self.live.values()]
         found = next((p for p in known if (p.round, p.form) == (round_, form)), None)
@@ -239,7 +239,7 @@ class Schedule:
             each.run.feeders[partition] += 1
         return each is not None
 
-    def see(self, run: int, partition: int, mark: Mark, changed: bool) -> bool:
+    def see(self, run: int, partition: int, mark: PartitionDigest, changed: bool) -> bool:
         if (each := self.running.get(run)) and each.numbered:
             each.numbered.input.see(partition, mark, changed)
             each.numbered.fed[partition] = mark.rows
@@ -331,7 +331,7 @@ class Schedule:
 
     # Passes.
 
-    def _create(self, round_: Round, form: Form, floor: int, now: float) -> Pass:
+    def _create(self, round_: Round, form: ColumnSpec, floor: int, now: float) -> Pass:
         self._passes += 1
         created = Pass(self._passes, round_, form, now, None)
         if created.serves_again or (form.deal and form.deal.whole):

@@ -86,9 +86,10 @@ class TrainReport:
             remarks.append(f"The bottleneck was {slower}: workers waited for rows {share:.0%} of the time.")
         if self.restarts:
             remarks.append(f"Restarts: {self.restarts}.")
-        if self.resumed_from is not None:
-            after = f"step {self.resumed_step:,} of " * bool(self.resumed_step)
-            remarks.append(f"Resumed after {after}epoch {self.resumed_from + bool(self.resumed_step)}.")
+        if self.resumed_from is not None and self.resumed_step:
+            remarks.append(f"Resumed after step {self.resumed_step:,} of epoch {self.resumed_from + 1}.")
+        elif self.resumed_from is not None:
+            remarks.append(f"Resumed after epoch {self.resumed_from}.")
         return " ".join(remarks)
 
     def __repr__(self) -> str:

@@ -13,7 +13,7 @@ ALONE_HINT = (
 
 
 @dataclass(frozen=True)
-class Sight:
+class WorkerView:
     """One training worker, as the coordinator sees it."""
 
     name: str
@@ -24,7 +24,7 @@ class Sight:
     node: NodeStatus
 
 
-def mismatch(sights: Sequence[Sight]) -> str | None:
+def mismatch(sights: Sequence[WorkerView]) -> str | None:
     """Says how the workers are out of step, if one is waiting because of that."""
     if all(s.worker.in_collective for s in sights) and len({s.worker.stepping for s in sights}) > 1:
         places = ", ".join(f"{s.name} in {s.worker.stepping or 'another'}" for s in sights)
@@ -56,7 +56,7 @@ def mismatch(sights: Sequence[Sight]) -> str | None:
     return None
 
 
-def is_deadlock(sights: Sequence[Sight], seconds: float) -> bool:
+def is_deadlock(sights: Sequence[WorkerView], seconds: float) -> bool:
     """Whether workers that are out of step can be seen to wait for one another, rather than be slow."""
     running = [s for s in sights if not s.returned]
     return mismatch(sights) is not None and all(
@@ -69,14 +69,14 @@ def _waits_for_peers(worker: WorkerStatus, seconds: float) -> bool:
     return worker.gathering or (worker.op_seconds >= seconds and (worker.in_collective or worker.in_lockstep))
 
 
-def _blamelessness(sight: Sight) -> tuple[bool, bool, bool, int, float]:
+def _blamelessness(sight: WorkerView) -> tuple[bool, bool, bool, int, float]:
     """A worker that waits for rows or for a peer was stopped by another, whatever the clocks say."""
     worker = sight.worker
     waits = worker.starving or worker.in_collective
     return sight.returned, waits, worker.op_seconds > 0, -round(sight.quiet), worker.tally.steps
 
 
-def describe(sights: Sequence[Sight], stacks: dict[str, str]) -> str:
+def describe(sights: Sequence[WorkerView], stacks: dict[str, str]) -> str:
     """A line for each worker, the one that stopped first on top, each with its Python stack."""
     ordered = sorted(sights, key=_blamelessness)
     lines = []

@@ -17,9 +17,10 @@ from tfos_feed._driver import exceptions
 from tfos_feed._driver.console import Progress
 from tfos_feed._driver.coordinator.feeding import TrainCall
 from tfos_feed._driver.coordinator.monitor import Coordinator, Site
+from tfos_feed._driver.executors import EXECUTOR_SECONDS
 from tfos_feed._driver.launcher import Launcher
 from tfos_feed._driver.reporting import Reporting
-from tfos_feed._driver.spark import context as spark
+from tfos_feed._spark.engine import Engine
 from tfos_feed.errors import ClusterError
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 1.0, 60.0
@@ -28,8 +29,8 @@ OnReport = Callable[[str, dict[str, Any]], object]
 
 
 class Attempts:
-    def __init__(self, site: Site, broadcasts: dict[int, Any]) -> None:
-        self._site, self._broadcasts = site, broadcasts
+    def __init__(self, engine: Engine, site: Site, broadcasts: dict[int, Any]) -> None:
+        self._engine, self._site, self._broadcasts = engine, site, broadcasts
         self._restarted_after: list[BaseException] = []
         self.reporting = Reporting()
         self._results: list[Any] | None = None
@@ -48,7 +49,7 @@ class Attempts:
             replace(self._site, options=options), len(self._restarted_after), checkpoint
         )
         with self.aborting():
-            Launcher(self.coordinator, self._broadcasts).launch()
+            Launcher(self._engine, self.coordinator, self._broadcasts).launch()
 
     def _most_on_one_executor(self) -> int:
         offers = self.coordinator.members.placed
@@ -57,18 +58,17 @@ class Attempts:
 
     def _options_for_restart(self) -> ClusterOptions:
         """With `min_workers`, nodes do not crowd onto the executors that are left."""
-        options, sc = self._site.options, self._site.sc
-        if options.min_workers in (None, options.workers) or spark.is_dynamic(sc):
+        options, engine = self._site.options, self._engine
+        if options.min_workers in (None, options.workers) or engine.deployment.is_dynamic:
             return options
 
         def possible() -> int:
-            return options.workers_with_room_for(self._per_executor * spark.live_executors(sc))
+            return options.workers_with_room_for(self._per_executor * engine.executors.live())
 
-        deadline = time.monotonic() + (
-            patience := min(spark.EXECUTOR_SECONDS, options.reservation_timeout / 2)
-        )
+        timeout = min(EXECUTOR_SECONDS, options.reservation_timeout / 2)
+        deadline = time.monotonic() + timeout
         if possible() < options.workers:
-            log.warning("Waiting up to %g s for the lost executors to be replaced.", patience)
+            log.warning("Waiting up to %g s for the lost executors to be replaced.", timeout)
         while possible() < options.workers and time.monotonic() < deadline:
             time.sleep(0.1)
         if (workers := possible()) < options.workers:
@@ -113,7 +113,7 @@ class Attempts:
         if self._results is None:
             workers = self.coordinator.state.workers
             self._results = [pickle.loads(node.result) if node.result else None for node in workers]
-            if self.coordinator.state.cause is None and not spark.is_stopped(self._site.sc):
+            if self.coordinator.state.cause is None and not self._site.jobs.is_stopped():
                 self._site.checkpoints.mark_finished()
         return self._results
 
@@ -207,10 +207,11 @@ class Attempts:
         checkpoint = self._site.checkpoints.newest()
         start = (
             f"from the checkpoint of epoch {checkpoint.epoch}"
-            + f" and {checkpoint.step} steps" * bool(checkpoint.step)
             if checkpoint
             else "at epoch 1, with no checkpoint"
         )
+        if checkpoint and checkpoint.step:
+            start += f" and {checkpoint.step} steps"
         if failed.feeding.round and failed.feeding.round.number > 1:
             start += ", and without the rows of earlier train calls"
         log.warning(

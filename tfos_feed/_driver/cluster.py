@@ -2,6 +2,7 @@
 
 import atexit
 import math
+import os
 import sys
 import threading
 import time
@@ -20,27 +21,28 @@ from tfos_feed._driver.attempts import Attempts, OnReport
 from tfos_feed._driver.coordinator.feeding import TrainCall
 from tfos_feed._driver.coordinator.monitor import Site
 from tfos_feed._driver.coordinator.state import Stage
-from tfos_feed._driver.spark import context as spark
-from tfos_feed._driver.spark import sources, streams, yarn
-from tfos_feed._driver.spark.jobs import callers_properties
 from tfos_feed._driver.storage.checkpoints import Checkpoints
-from tfos_feed._driver.storage.filesystems import Storage
 from tfos_feed._host import libc
+from tfos_feed._spark import inputs
+from tfos_feed._spark.engine import Engine
 from tfos_feed.errors import ClusterError
 
 _STRAGGLER_SECONDS = 2.0
 
 _open: list["TFCluster"] = []
+_on_exit: list[Callable[[BaseException], None]] = []  # The last engine's.
 
 
-def start(sc: Any, map_fun: Callable[[Any, Any], Any], tf_args: Any, options: ClusterOptions) -> "TFCluster":
-    storage, default_fs, sc = Storage(sc), spark.default_fs(sc), spark.context_of(sc)
+def start(
+    engine: Engine, map_fun: Callable[[Any, Any], Any], tf_args: Any, options: ClusterOptions
+) -> "TFCluster":
+    storage, jobs = engine.storage, engine.jobs
     if not callable(map_fun):
         raise TypeError(f"map_fun must be a function of (args, ctx), not {map_fun!r}.")
-    yarn.notice(sc)
+    _on_exit[:] = [engine.on_exit()]
     launcher.node_ports(options.env)
-    patience = spark.heartbeat_timeout()
-    program, broadcasts = pickling.pack(sc, map_fun, tf_args)
+    patience = checks.heartbeat_timeout(os.environ)
+    program, broadcasts = pickling.pack(engine, map_fun, tf_args)
     for cluster in list(_open):
         state = cluster._attempts.coordinator.state
         if state.ended and not (state.cause and state.options.max_restarts):
@@ -51,11 +53,12 @@ def start(sc: Any, map_fun: Callable[[Any, Any], Any], tf_args: Any, options: Cl
         log.warning(
             "An earlier cluster is still open, and its nodes keep running. Call its shutdown(), or use `with`."
         )
-    bind_host, host = spark.driver_hosts(sc)
-    properties = callers_properties(sc)
-    site = Site(sc, options, program, storage, checkpoints, bind_host, host, default_fs, patience, properties)
+    hosts, default_fs = engine.driver_hosts(), engine.deployment.default_fs
+    site = Site(
+        jobs, options, program, storage, checkpoints, hosts, default_fs, patience, jobs.callers_scope()
+    )
     try:
-        return TFCluster(site, Attempts(site, broadcasts))
+        return TFCluster(engine, site, Attempts(engine, site, broadcasts))
     except BaseException:
         checkpoints.release()
         raise
@@ -76,17 +79,18 @@ def _shut_down_what_is_open() -> None:
                 failure = error
     if failure:
         libc.fail_at_exit()
-    if ending := uncaught or failure:
-        yarn.fail_the_attempt(ending)
+    ending = uncaught or failure
+    if ending and _on_exit:
+        _on_exit[0](ending)
 
 
 class TFCluster:
     """Running nodes, from `TFCluster.run`. As a context manager it shuts down on exit."""
 
-    def __init__(self, site: Site, attempts: Attempts) -> None:
-        self._site, self._attempts = site, attempts
+    def __init__(self, engine: Engine, site: Site, attempts: Attempts) -> None:
+        self._engine, self._site, self._attempts = engine, site, attempts
         self._thread = threading.current_thread()  # Other threads' clusters run beside it on purpose.
-        self._has_kept_offsets = False
+        self._stream: inputs.Stream | None = None  # The last.
         _open.append(self)
 
     @property
@@ -130,7 +134,7 @@ class TFCluster:
         checks.whole("num_epochs", num_epochs, 0)
         checks.optional_function("on_report", on_report)
         self._check_feeding(feed_timeout, qname)
-        stream = streams.is_stream(dataRDD)
+        stream = inputs.is_stream(dataRDD)
         if stream and (cache or validation is not None or extra):
             raise ValueError(
                 "A stream is one endless pass: it takes neither cache= nor validation= nor extra=."
@@ -139,45 +143,40 @@ class TFCluster:
             extra is None or (isinstance(extra, Mapping) and all(isinstance(name, str) for name in extra))
         ):
             raise TypeError("extra must be a dict from a name to an RDD or a DataFrame.")
-        held_out: dict[str | None, sources.Source] = {
-            name: sources.of(data, f"extra[{name!r}]") for name, data in (extra or {}).items()
+        held_out: dict[str | None, inputs.Source] = {
+            name: self._engine.rows(data, f"extra[{name!r}]") for name, data in (extra or {}).items()
         }
         if validation is not None:
-            held_out[None] = sources.of(validation, "validation")
-        source: sources.Source | None = None if stream else sources.of(dataRDD, "dataRDD")
+            held_out[None] = self._engine.rows(validation, "validation")
+        source: inputs.Source | None = None if stream else self._engine.rows(dataRDD, "dataRDD")
         attempts = self._attempts
         self._check_open()
         coordinator = attempts.coordinator
         if coordinator.feeding.round and coordinator.state.ending and not coordinator.state.cause:
             log.warning("All workers have returned already, so this train call feeds nothing.")
-        properties = callers_properties(spark.context_of(self._site.sc))
-        source = source or streams.of(dataRDD, self._site.checkpoints.stream_folder)
-        keeps_offsets = isinstance(source, streams.StreamSource) and source.keeps_offsets
-        if keeps_offsets and self._has_kept_offsets:
-            raise ValueError(
-                "A checkpoint_dir keeps the offsets of one stream. Give the next a cluster of its own."
-            )
-        self._has_kept_offsets |= keeps_offsets
-        call = TrainCall(
-            source, held_out, qname, num_epochs, feed_timeout, cache, stream, properties, keeps_offsets
+        source = source or self._open_stream(dataRDD)
+        keeps_offsets, scope = (
+            bool(stream and self._stream and self._stream.keeps_offsets),
+            self._site.jobs.callers_scope(),
         )
-        attempts.feed(call, on_report)
-        if isinstance(source, streams.StreamSource):
-            coordinator.on_end.append(source.end)
+        attempts.feed(
+            TrainCall(source, held_out, qname, num_epochs, feed_timeout, cache, stream, scope, keeps_offsets),
+            on_report,
+        )
         self._wait(lambda now: stream or self._train_is_over(now, feed_timeout))
         return attempts.reporting.report
 
     def inference(self, dataRDD: Any, feed_timeout: float = 600, qname: str = "input") -> Any:
         """A lazy RDD with one result for each row, in the rows' order."""
         self._check_feeding(feed_timeout, qname)
-        source = sources.of(dataRDD, "dataRDD")
+        source = self._engine.rows(dataRDD, "dataRDD")
         self._check_open()
         self._attempts.coordinator.leases.in_use = True
         self._wait(lambda now: True)
         coordinator = self._attempts.coordinator
         if coordinator.state.ended or coordinator.feeding.route is None:
             raise ClusterError("All workers have returned, so none is left to score rows.")
-        return source.scored((coordinator.feeding.route, qname, feed_timeout))
+        return source.scored(inputs.ScoringTask(coordinator.feeding.route, qname, feed_timeout))
 
     def shutdown(self, ssc: Any = None, grace_secs: float = 0, timeout: float = 259200) -> list[Any]:
         """Waits for `map_fun` to return, stops every process, and returns the workers' results by rank."""
@@ -203,6 +202,15 @@ class TFCluster:
             self._attempts.abort()
             self._forget()
 
+    def _open_stream(self, data: object) -> inputs.Stream:
+        if self._stream and self._stream.keeps_offsets:
+            raise ValueError(
+                "A checkpoint_dir keeps the offsets of one stream. Give the next a cluster of its own."
+            )
+        self._stream = self._engine.stream(data, self._site.checkpoints.stream_folder)
+        self._attempts.coordinator.on_end.append(self._stream.end)
+        return self._stream
+
     def _check_feeding(self, feed_timeout: float, qname: str) -> None:
         checks.seconds("feed_timeout", feed_timeout)
         if not self._site.options.fed:
@@ -219,7 +227,7 @@ class TFCluster:
             raise ClusterError(
                 "This cluster has been shut down, or has failed. Start another with TFCluster.run."
             )
-        if spark.is_stopped(self._site.sc):
+        if self._site.jobs.is_stopped():
             self._wait(lambda now: False)
 
     def _wait(self, enough: Callable[[float], object]) -> None:
@@ -273,7 +281,6 @@ class TFCluster:
 
     def _wait_for_stream(self, ssc: Any, deadline: float) -> None:
         """A DStream's pass ends when its context stops, and its context stops when the workers do."""
-        call = self._attempts.call
         try:
             while not (self._attempts.coordinator.state.ended or time.monotonic() > deadline):
                 with self._attempts.aborting():
@@ -281,6 +288,6 @@ class TFCluster:
                         break
                 self._wait(lambda now: True)
         finally:
-            if call and isinstance(call.source, streams.StreamSource):
-                call.source.end()
+            if self._stream:
+                self._stream.end()
             ssc.stop(stopSparkContext=False, stopGraceFully=False)

@@ -2,9 +2,8 @@
 
 import contextlib
 import pickle
-import re
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from tfos_feed import errors
 from tfos_feed._core import failures
@@ -59,14 +58,3 @@ def _rebuild(failure: Failure) -> BaseException | None:
             rebuilt = pickle.loads(failure.pickled)
             return rebuilt if isinstance(rebuilt, BaseException) else None
     return None
-
-
-@contextlib.contextmanager
-def data_error_of_a_task() -> Iterator[None]:
-    """Spark has only the text of what a task has raised."""
-    try:
-        yield
-    except Exception as error:
-        if found := re.search(r"^tfos_feed\.errors\.DataError: (.*)", str(error), re.MULTILINE):
-            raise errors.DataError(found[1]) from None
-        raise

@@ -8,29 +8,33 @@ from typing import Any
 
 from tfos_feed._core.log import log
 from tfos_feed._driver.coordinator.monitor import Coordinator
-from tfos_feed._driver.spark import context as spark
-from tfos_feed._driver.spark.jobs import Job, callers_properties
+from tfos_feed._spark.engine import Engine
+from tfos_feed._spark.job import Job
 
 Wait = Callable[[Callable[[], object], str, str], bool]
 
 
-def wait_for(coordinator: Coordinator, wait: Wait) -> None:
-    sc, members = coordinator.site.sc, coordinator.members
-    wanted, began = min(spark.asked_executors(sc), len(members.wanted)), time.monotonic()
-    patience = min(spark.EXECUTOR_SECONDS, coordinator.site.options.reservation_timeout / 2)
-    backlog = _Backlog(coordinator, wanted)
+EXECUTOR_SECONDS = 60.0  # How long we wait for executors that were asked for, before we make do.
+
+
+def wait_for(engine: Engine, coordinator: Coordinator, wait: Wait) -> None:
+    members, deployment = coordinator.members, engine.deployment
+    wanted, began = min(engine.executors.asked_for(), len(members.wanted)), time.monotonic()
+    timeout = min(EXECUTOR_SECONDS, coordinator.site.options.reservation_timeout / 2)
+    backlog = _Backlog(engine, coordinator, wanted)
 
     def enough() -> bool:
-        if (live := spark.live_executors(sc)) >= wanted:
+        live = engine.executors.live()
+        if live >= wanted:
             return True
-        if live and time.monotonic() - began > patience:
+        if live and time.monotonic() - began > timeout:
             log.warning("Only %d of %d executors have come; nodes will share them.", live, wanted)
             return True
-        if spark.is_dynamic(sc):
+        if deployment.is_dynamic:
             backlog.top_up()
         return False
 
-    if spark.is_dynamic(sc) and spark.setting(sc, "spark.dynamicAllocation.cachedExecutorIdleTimeout"):
+    if deployment.is_dynamic and deployment.releases_cached_executors:
         log.warning(
             "Spark may release an executor that hosts a node, as it looks idle. Unset "
             "spark.dynamicAllocation.cachedExecutorIdleTimeout, or make it longer than the training."
@@ -41,27 +45,32 @@ def wait_for(coordinator: Coordinator, wait: Wait) -> None:
         members.end_backlog()
 
 
+def settled_task_slots(engine: Engine, wanted: int) -> int:
+    """The task slots, once there are enough or the executors that were asked for have had time to come."""
+    executors, deadline = engine.executors, time.monotonic() + EXECUTOR_SECONDS
+    asked = 1 if engine.deployment.is_dynamic else executors.asked_for()
+    while executors.task_slots() < wanted and executors.live() < asked and time.monotonic() < deadline:
+        time.sleep(0.1)
+    return executors.task_slots()
+
+
 class _Backlog:
     """Dynamic allocation asks for as many executors as its tasks would fill, so these are tasks that only wait."""
 
-    def __init__(self, coordinator: Coordinator, executors: int) -> None:
-        self._coordinator, self._executors, self._tasks = coordinator, executors, 0
+    def __init__(self, engine: Engine, coordinator: Coordinator, executors: int) -> None:
+        self._engine, self._coordinator, self._executors, self._tasks = engine, coordinator, executors, 0
 
     def top_up(self) -> None:
         """An executor's slots may be known only once one has come."""
-        coordinator, sc = self._coordinator, self._coordinator.site.sc
-        ratio = float(spark.setting(sc, "spark.dynamicAllocation.executorAllocationRatio") or 1)
-        more = math.ceil(self._executors * spark.slots_per_executor(sc) / ratio) - self._tasks
+        engine, coordinator = self._engine, self._coordinator
+        slots = self._executors * engine.executors.slots_each()
+        more = math.ceil(slots / engine.deployment.allocation_ratio) - self._tasks
         if more > 0:
             self._tasks += more
             task = partial(_holding_task(), coordinator.address, coordinator.key, coordinator.site.patience)
-            tasks = sc.parallelize(range(more), more).mapPartitions(task)
+            tasks, scope = engine.tasks(more, task), engine.jobs.callers_scope()
             job = Job(
-                sc,
-                callers_properties(sc),
-                "asking for executors",
-                lambda _: tasks.count(),
-                coordinator.state.changed,
+                engine.jobs, scope, "asking for executors", lambda _: tasks.run(), coordinator.state.changed
             )
             coordinator.on_end.append(lambda: job.cancel(grace=0))
 

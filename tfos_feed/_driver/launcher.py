@@ -1,11 +1,8 @@
 """Starts the nodes: runs waves of launch tasks until every role is taken, then starts the workers."""
 
-import contextlib
-import math
 import os
 import time
 from collections.abc import Callable, Iterator
-from functools import partial
 from typing import Any
 
 from tfos_feed._core import gpus, placement
@@ -15,8 +12,8 @@ from tfos_feed._core.messages import NodeSettings, Role
 from tfos_feed._core.options import port_range, port_setting
 from tfos_feed._driver import executors
 from tfos_feed._driver.coordinator.monitor import Coordinator
-from tfos_feed._driver.spark import context as spark
-from tfos_feed._driver.spark.jobs import Job, callers_properties
+from tfos_feed._spark.engine import Engine, Tasks
+from tfos_feed._spark.job import Job
 from tfos_feed._version import VERSION
 
 _NODE_PORTS = ("TFOS_NODE_PORT", "TENSORFLOW_PORT", "TENSORBOARD_PORT")
@@ -61,9 +58,9 @@ def _launch_task(settings: NodeSettings, broadcasts: dict[int, Any]) -> Callable
 class Launcher:
     """A failure to start goes to the state, like any other."""
 
-    def __init__(self, coordinator: Coordinator, broadcasts: dict[int, Any]) -> None:
+    def __init__(self, engine: Engine, coordinator: Coordinator, broadcasts: dict[int, Any]) -> None:
         self._coordinator, self._broadcasts = coordinator, broadcasts
-        self._state, self._members, self._sc = coordinator.state, coordinator.members, coordinator.site.sc
+        self._state, self._members, self._engine = coordinator.state, coordinator.members, engine
         self._options = options = coordinator.site.options
         self._began = self._noticed = time.monotonic()
         self._settings = NodeSettings(
@@ -73,8 +70,8 @@ class Launcher:
             queues=options.queues,
             queue_bytes=options.queue_bytes,
             stripe_bytes=options.chunk_bytes // options.workers,
-            loopback=spark.is_on_one_host(self._sc),
-            shares_console=spark.has_one_jvm(self._sc),
+            loopback=engine.deployment.is_on_one_host,
+            shares_console=engine.deployment.has_one_jvm,
             hold_port=not options.release_port,
             tensorboard=bool(options.tensorboard),
             log_dir=options.log_dir,
@@ -85,7 +82,7 @@ class Launcher:
         roles = self._options.roles
         on_driver = [role for role in roles if role.job_name == "ps" and self._options.driver_ps_nodes]
         self._members.wanted = [role for role in roles if role not in on_driver]
-        executors.wait_for(self._coordinator, self._wait)
+        executors.wait_for(self._engine, self._coordinator, self._wait)
         self._check_gpus()
         self._start_on_driver(on_driver)
         job = self._run_waves()
@@ -120,13 +117,12 @@ class Launcher:
                 )
 
     def _check_gpus(self) -> None:
-        sc, members = self._sc, self._members
-        members.gpus_by_executor = partial(spark.gpus_by_executor, sc)
-        per_executor = int(spark.setting(sc, "spark.executor.resource.gpu.amount") or 0)
-        per_task = math.ceil(float(spark.setting(sc, "spark.task.resource.gpu.amount") or 0))
-        if per_task and per_executor and not spark.has_one_jvm(sc):
+        engine, members = self._engine, self._members
+        members.gpus_by_executor = engine.executors.gpus
+        per_executor, per_task = engine.deployment.gpus_per_executor, engine.deployment.gpus_per_task
+        if per_task and per_executor:
             members.gpus_each = per_task
-            room = max(spark.live_executors(sc), spark.asked_executors(sc)) * (per_executor // per_task)
+            room = max(engine.executors.live(), engine.executors.asked_for()) * (per_executor // per_task)
             needy = sum(role.job_name != "ps" for role in members.wanted)
             if needy > room:
                 self._fail(f"{needy} nodes need GPUs of their own, and the executors have enough for {room}.")
@@ -154,16 +150,14 @@ class Launcher:
         return dict(zip(needy, shares, strict=True))
 
     def _start_on_driver(self, roles: list[Role]) -> None:
-        from pyspark import SparkFiles
-
         from tfos_feed._node.launch import start
 
         for role in roles:
-            if problem := start(self._settings, self._broadcasts, SparkFiles.getRootDirectory(), role=role):
+            if problem := start(self._settings, self._broadcasts, self._engine.files_folder(), role=role):
                 self._fail(problem)
 
     def _run_waves(self) -> Job | None:
-        sc, state, members = self._sc, self._state, self._members
+        engine, state, members = self._engine, self._state, self._members
         task, tasks = _launch_task(self._settings, self._broadcasts), len(members.wanted)
         job, first, fruitless = None, time.monotonic(), 0
 
@@ -175,8 +169,8 @@ class Launcher:
 
         while not (state.failures or complete()):
             spread = job is None or time.monotonic() - first < _SPREAD_SECONDS
-            members.executors, before = spark.live_executors(sc) if spread else 1, len(state.nodes)
-            job = self._start_wave(sc.parallelize(range(tasks), tasks).mapPartitions(task))
+            members.executors, before = engine.executors.live() if spread else 1, len(state.nodes)
+            job = self._start_wave(engine.tasks(tasks, task, keep_executors=True))
             refused = f" The last launch task was turned away: {members.refusal}." if members.refusal else ""
             advice = refused or " Other jobs may be holding them all."
             if not self._wait(over, "free task slots", advice) or complete():
@@ -185,25 +179,17 @@ class Launcher:
             fruitless = fruitless + 1 if len(state.nodes) == before and "GPU" in members.refusal else 0
             if problem:
                 self._fail(f"A launch task failed: {problem}")
-            elif fruitless >= _FRUITLESS_WAVES and not spark.is_dynamic(sc):
+            elif fruitless >= _FRUITLESS_WAVES and not engine.deployment.is_dynamic:
                 self._fail(f"No other GPU is on offer: {members.refusal}.")
             elif time.monotonic() - self._began > self._options.reservation_timeout:
                 self._fail(f"Gave up after reservation_timeout: {members.refusal}.")
-            tasks = max(tasks, spark.task_slots(sc))
+            tasks = max(tasks, engine.executors.task_slots())
         return job
 
-    def _start_wave(self, launches: Any) -> Job:
-        if spark.is_dynamic(self._sc):
-            # Spark does not release an executor that holds a cached block.
-            launches.persist()
-            self._coordinator.on_end.append(lambda: _unpersist(launches))
-        job = Job(
-            self._sc,
-            callers_properties(self._sc),
-            "starting nodes",
-            lambda _: launches.collect(),
-            self._state.changed,
-        )
+    def _start_wave(self, launches: Tasks) -> Job:
+        jobs = self._engine.jobs
+        self._coordinator.on_end.append(launches.release)
+        job = Job(jobs, jobs.callers_scope(), "starting nodes", lambda _: launches.run(), self._state.changed)
         self._coordinator.on_end.append(lambda: job.cancel(grace=0))
         return job
 
@@ -222,9 +208,9 @@ class Launcher:
         self._wait(lambda: all(node.probed for node in nodes), "the nodes to reach one another")
 
     def _environment(self, shares: dict[Role, gpus.Gpus]) -> Callable[[Role], dict[str, str]]:
-        sc, placed, spec = self._sc, self._members.placed, self._coordinator.cluster_spec()
-        cores = spark.executor_cores(sc)
-        chosen = {**sc.environment, **self._options.env}
+        placed, spec = self._members.placed, self._coordinator.cluster_spec()
+        cores = self._engine.deployment.executor_cores
+        chosen = {**self._engine.deployment.environment, **self._options.env}
 
         def environment(role: Role) -> dict[str, str]:
             threads = str(placement.threads(role, placed, cores))
@@ -239,8 +225,3 @@ class Launcher:
             return {**env, **self._options.env}
 
         return environment
-
-
-def _unpersist(rdd: Any) -> None:
-    with contextlib.suppress(Exception):  # The context may have stopped, and its blocks with it.
-        rdd.unpersist()

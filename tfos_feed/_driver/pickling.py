@@ -6,13 +6,13 @@ import io
 from collections.abc import Iterator
 from typing import Any
 
-from tfos_feed._driver.spark import context as spark
+from tfos_feed._spark.engine import Engine
 
 
-def pack(sc: Any, map_fun: Any, tf_args: Any) -> tuple[bytes, dict[int, Any]]:
+def pack(engine: Engine, map_fun: Any, tf_args: Any) -> tuple[bytes, dict[int, Any]]:
     """The program, and the broadcast variables that it uses, by id."""
     try:
-        return _dumps((map_fun, tf_args)), spark.take_broadcasts(sc)
+        return _dumps((map_fun, tf_args)), engine.take_broadcasts()
     except Exception as error:
         name = getattr(map_fun, "__name__", "map_fun")
         where, culprit = (
@@ -23,7 +23,7 @@ def pack(sc: Any, map_fun: Any, tf_args: Any) -> tuple[bytes, dict[int, Any]]:
             f"pickled ({error})"
         ) from error
     finally:
-        spark.take_broadcasts(sc)
+        engine.take_broadcasts()
 
 
 def _dumps(value: Any) -> bytes:

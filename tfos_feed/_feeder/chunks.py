@@ -18,7 +18,7 @@ from tfos_feed._columns.layouts import Column, Rows
 from tfos_feed._columns.packer import Packer
 from tfos_feed._columns.sizes import Scale
 from tfos_feed._core import nest
-from tfos_feed._core.messages import Form, Name
+from tfos_feed._core.messages import ColumnSpec, Name
 from tfos_feed._core.options import MAX_ROW_BYTES
 from tfos_feed._wire.frames import Payload
 from tfos_feed._wire.shared_memory import Room
@@ -153,14 +153,14 @@ def lists_of(rows: Iterable[Any], multiple: int, wanted: Iterator[int]) -> Itera
     return ((piece, last) for piece, _, last in _pieces_of(_Rows(rows), multiple, wanted, math.inf))
 
 
-def of_rows(rows: Iterable[Any], form: Form, workers: int, chunk_bytes: int) -> Iterator[Chunk]:
+def of_rows(rows: Iterable[Any], form: ColumnSpec, workers: int, chunk_bytes: int) -> Iterator[Chunk]:
     chunk_bytes = min(chunk_bytes, max(_CONVERTED_BYTES, workers << 20))
     if form.as_rows:
         return (Chunk(len(part), part, last) for part, last in lists_of(rows, workers, targets(chunk_bytes)))
     return _converted(_Rows(rows), form, workers, targets(chunk_bytes))
 
 
-def _converted(rows: _Rows, form: Form, workers: int, wanted: Iterator[int]) -> Iterator[Chunk]:
+def _converted(rows: _Rows, form: ColumnSpec, workers: int, wanted: Iterator[int]) -> Iterator[Chunk]:
     """Small rows are converted a piece at a time, while they are in the processor's cache.
 
     A piece whose columns are of another kind starts a chunk of its own, for the worker to reconcile.
@@ -199,7 +199,7 @@ def _packed(rows: _Rows, packer: Packer, workers: int, wanted: Iterator[int]) ->
 
 
 def of_arrow(
-    batches: Iterable[Any], names: Sequence[Name], form: Form, workers: int, chunk_bytes: int
+    batches: Iterable[Any], names: Sequence[Name], form: ColumnSpec, workers: int, chunk_bytes: int
 ) -> Iterator[Chunk]:
     import pyarrow as pa
 

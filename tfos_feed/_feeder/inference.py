@@ -95,7 +95,7 @@ def _scorer(route: Route, qname: str, feed_timeout: float, first_bytes: int) -> 
             while True:
                 rank = coordinator.lease(feed_timeout)
                 try:
-                    results = nodes[rank].proxy(calls.Scoring).score(qname, payload)
+                    results = nodes[rank].proxy(calls.ScoringQueue).score(qname, payload)
                 except LinkError:
                     coordinator.raise_cause()
                     raise

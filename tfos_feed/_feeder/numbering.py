@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from tfos_feed._columns import from_rows
-from tfos_feed._core import inputs, order, row_sets
-from tfos_feed._core.messages import Form, Mark, Terms
+from tfos_feed._core import inputs, permutation, row_sets
+from tfos_feed._core.messages import ColumnSpec, PartitionDigest, Terms
 from tfos_feed._feeder.digest import Digest
 
 # An RDD's rows are summed up as columns, whose types depend on the rows that are converted together. So checkpoints
@@ -20,15 +20,15 @@ _REPORT_ROWS = 16384
 
 
 class Numbering:
-    def __init__(self, terms: Terms, partition: int, report: Callable[[Mark, bool], None]) -> None:
+    def __init__(self, terms: Terms, partition: int, report: Callable[[PartitionDigest, bool], None]) -> None:
         """`report` gets a mark that covers all rows before they are dealt, and whether the content has changed."""
         self.terms, self._partition, self._report = terms, partition, report
-        self.mark, self._digest, self._changed = Mark(), Digest(), False
+        self.mark, self._digest, self._changed = PartitionDigest(), Digest(), False
         self._done = row_sets.mask(terms.done)
         self._left = np.flatnonzero(~self._done)
         self._numbered = 0
 
-    def rows(self, rows: Iterable[Any], form: Form) -> Iterator[Any]:
+    def rows(self, rows: Iterable[Any], form: ColumnSpec) -> Iterator[Any]:
         """Those that are to be dealt."""
         rest, count, due = iter(rows), 1, _FIRST_REPORT_BYTES
         waiting: list[Any] = []
@@ -70,7 +70,9 @@ class Numbering:
         self._numbered += count
         if terms.shuffle:
             # Rows beyond the expected length get no place. Such a run is done again.
-            known = order.places(terms.shuffle, terms.total, terms.start + numbers[numbers < terms.length])
+            known = permutation.places(
+                terms.shuffle, terms.total, terms.start + numbers[numbers < terms.length]
+            )
             return np.concatenate([known, np.full(count - len(known), -1)])
         gaps = self._left[self._numbered - count : self._numbered]
         numbers += len(self._done) - len(self._left)
@@ -85,8 +87,8 @@ class Numbering:
         return ~np.pad(done, (0, count - len(done))) if done.any() else None
 
     def _pass(self, count: int) -> None:
-        self._reach(Mark(self.mark.rows + count, self._digest.checksum))
+        self._reach(PartitionDigest(self.mark.rows + count, self._digest.checksum))
 
-    def _reach(self, mark: Mark) -> None:
+    def _reach(self, mark: PartitionDigest) -> None:
         self._changed |= inputs.has_changed(self.terms.expected, self.mark, mark)
         self.mark = mark

@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 
 from tfos_feed._columns import together
-from tfos_feed._core import dealing, failures, order
+from tfos_feed._core import dealing, failures, permutation
 from tfos_feed._core.inbox import Stripe
-from tfos_feed._core.messages import Form, Mark, Name, Route
+from tfos_feed._core.messages import ColumnSpec, Name, PartitionDigest, Route
 from tfos_feed._feeder import chunks, task
 from tfos_feed._feeder.chunks import Chunk
 from tfos_feed._feeder.numbering import Numbering
@@ -27,7 +27,7 @@ _FRESH_SECONDS = 0.1  # For so long, the answer of a `put` that there is room st
 _YOUNG_OBJECTS = 2000  # The default from Python 3.13 on.
 
 
-def feed_rows(route: Route, form: Form, rows: Iterable[Any]) -> None:
+def feed_rows(route: Route, form: ColumnSpec, rows: Iterable[Any]) -> None:
     """For `foreachPartition`."""
     thresholds = gc.get_threshold()
     # The rows that we hold would set the cycle collector off once for each piece. Zero means that it is off.
@@ -39,7 +39,11 @@ def feed_rows(route: Route, form: Form, rows: Iterable[Any]) -> None:
 
 
 def feed_arrow(
-    route: Route, form: Form, names: Sequence[Name], groups: together.Groups | None, batches: Iterable[Any]
+    route: Route,
+    form: ColumnSpec,
+    names: Sequence[Name],
+    groups: together.Groups | None,
+    batches: Iterable[Any],
 ) -> Iterator[Any]:
     """For `mapInArrow`."""
     from tfos_feed._columns.from_arrow import mended
@@ -60,7 +64,7 @@ def fail_with(cause: str) -> None:
     raise ClusterError(cause)
 
 
-def deal_rows(route: Route, own: task.Task, form: Form, rows: Iterable[Any]) -> None:
+def deal_rows(route: Route, own: task.Task, form: ColumnSpec, rows: Iterable[Any]) -> None:
     def source(numbering: Numbering | None) -> Iterable[Chunk]:
         dealt = numbering.rows(rows, form) if numbering else rows
         return chunks.of_rows(dealt, form, len(route.nodes), route.chunk_bytes)
@@ -82,7 +86,7 @@ def _deal(route: Route, own: task.Task, source: Callable[[Numbering | None], Ite
         if (terms := coordinator.begin(own.run, own.partition)) is None:
             return
 
-        def report(mark: Mark, changed: bool) -> None:
+        def report(mark: PartitionDigest, changed: bool) -> None:
             if own.is_cut_off() or not coordinator.see(own.run, own.partition, mark, changed):
                 raise _Unwanted
 
@@ -135,7 +139,7 @@ class _Dealer:
             chunk = chunk.with_ids(ids)
             if numbering.terms.shuffle or numbering.terms.only_counts:
                 ranks, self._rows = (
-                    order.ranks(ids, numbering.terms.skip, len(self._nodes)),
+                    permutation.ranks(ids, numbering.terms.skip, len(self._nodes)),
                     numbering.mark.rows,
                 )
             if chunk.last:

@@ -9,7 +9,7 @@ from functools import cache
 
 from tfos_feed._core import gpus
 from tfos_feed._core.log import log
-from tfos_feed._core.messages import Sight
+from tfos_feed._core.messages import GpuView
 from tfos_feed._host import executor
 
 _VISIBLE, _GROWTH = "CUDA_VISIBLE_DEVICES", "TF_FORCE_GPU_ALLOW_GROWTH"
@@ -33,12 +33,12 @@ def _nvidia_smi(*arguments: str) -> str:
 
 
 @cache
-def in_the_container() -> Sight:
+def in_the_container() -> GpuView:
     uuids = _nvidia_smi("--query-gpu=uuid", "--format=csv,noheader").split()
-    return Sight(uuids=tuple(uuids), slices=gpus.slices_in(_nvidia_smi("-L")) if uuids else ())
+    return GpuView(uuids=tuple(uuids), slices=gpus.slices_in(_nvidia_smi("-L")) if uuids else ())
 
 
-def sight() -> Sight:
+def sight() -> GpuView:
     """With the addresses of the current task, if there is one."""
     from pyspark import TaskContext
 

@@ -1,1 +1,1 @@
-"""A Keras model on its way from a fit to its scores. Workers, scoring tasks and the driver all use it."""
+"""Spark ML's stages, and a Keras model on its way from a fit to its scores."""

@@ -17,7 +17,7 @@ class _Request:
     results: Payload | None = None
 
 
-class Scoring(calls.Scoring):
+class ScoringQueue(calls.ScoringQueue):
     def __init__(self, changed: threading.Condition, check: Callable[[], None]) -> None:
         self._changed, self._check = changed, check
         self._request: _Request | None = None

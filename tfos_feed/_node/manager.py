@@ -17,11 +17,11 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 
 from tfos_feed._core import options
+from tfos_feed._core.commands import Command, PassCommands, WorkCommands
 from tfos_feed._core.failures import Failure
-from tfos_feed._core.inbox import Inbox, Item, Place, Stripe
+from tfos_feed._core.inbox import Inbox, Item, Stripe, Tier
 from tfos_feed._core.messages import NodeStatus, Role, Round
-from tfos_feed._core.orders import Order, PassOrders, WorkOrders
-from tfos_feed._node.inference import Scoring
+from tfos_feed._node.inference import ScoringQueue
 from tfos_feed._node.shared_memory import SharedMemory
 from tfos_feed._wire import calls, queues, spool
 from tfos_feed._wire.frames import Payload
@@ -67,7 +67,7 @@ class FeedQueue(calls.FeedQueue):
         self._files = (os.path.join(folder, f"stripe-{number}") for number in itertools.count())
         self._remover = ThreadPoolExecutor(1)  # The disk must not hold the lock, which heartbeats need.
         self._waiting: Counter[int] = Counter()  # Feeders in `join`, by run.
-        self._held: dict[int, Place] = {}  # Since the last status.
+        self._held: dict[int, Tier] = {}  # Since the last status.
 
     def status(self) -> NodeStatus:
         with self._changed:
@@ -91,16 +91,16 @@ class FeedQueue(calls.FeedQueue):
 
     def put(self, run: int, stripe: Stripe) -> calls.PutReply:
         with self._changed:
-            place = self.inbox.place_for(run) if stripe.payload else "memory"
-            if place == "memory":
+            tier = self.inbox.tier_for(run) if stripe.payload else "memory"
+            if tier == "memory":
                 self._memory.filled(stripe.payload)
-            file = None if place == "memory" else next(self._files)
+            file = None if tier == "memory" else next(self._files)
         if file:  # The feeder keeps its slot.
             spool.append(file, self._memory.whole(stripe.payload))
             stripe = dataclasses.replace(stripe, payload=file)
         with self._changed:
             self._changed.notify_all()
-            exact = self.inbox.put(run, stripe, place)
+            exact = self.inbox.put(run, stripe, tier)
             is_ready = self.inbox.wants(run) and not (self._errors.cause or self.inbox.holds_back(run))
             room = calls.JoinReply(True, self._memory.lend(stripe.nbytes)) if is_ready else None
             return calls.PutReply(exact, room)
@@ -140,7 +140,7 @@ class FeedQueue(calls.FeedQueue):
             self._remover.submit(os.remove, payload)
 
 
-class Node(calls.Driver, WorkOrders):
+class Node(calls.Driver, WorkCommands):
     def __init__(
         self,
         role: Role,
@@ -155,7 +155,7 @@ class Node(calls.Driver, WorkOrders):
         self._names = queues.Names(names, self._changed)
         self._queues = self._names.queues
         self._queues[queues.ERROR] = self._errors
-        self._scoring = Scoring(self._changed, self._errors.raise_cause)
+        self._scoring = ScoringQueue(self._changed, self._errors.raise_cause)
         self.feed = FeedQueue(role.rank or 0, queue_bytes, folder, memory, self._changed, self._errors)
         self.services = self, self.feed, self._names, self._queues, self._scoring, memory
         self._rounds: dict[int, Round] = {}
@@ -163,9 +163,9 @@ class Node(calls.Driver, WorkOrders):
         for name, served in self._queues.items():
             served.has_sparks_rows = functools.partial(self._has_rows_for, name)
 
-    def obey(self, order: Order) -> None:
+    def obey(self, command: Command) -> None:
         with self._update():
-            order.give_to(self.feed.inbox if order.is_one_of(PassOrders) else self)
+            command.give_to(self.feed.inbox if command.is_one_of(PassCommands) else self)
 
     @contextlib.contextmanager
     def _update(self) -> Iterator[None]:
@@ -204,7 +204,7 @@ class Node(calls.Driver, WorkOrders):
         with self._changed:
             caller().wait(self._changed, lambda: self._released)
 
-    # The coordinator's orders.
+    # The coordinator's commands.
 
     def round(self, round_: Round) -> None:
         self._rounds[round_.number] = round_

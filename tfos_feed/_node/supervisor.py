@@ -1,4 +1,4 @@
-"""A node's main loop: beat, take the coordinator's orders, and watch the worker and the executor."""
+"""A node's main loop: beat, take the coordinator's commands, and watch the worker and the executor."""
 
 import contextlib
 import os
@@ -10,10 +10,10 @@ import time
 
 import psutil
 
+from tfos_feed._core.commands import Command, ProcessCommands
 from tfos_feed._core.failures import WHY_LOST, Failure
 from tfos_feed._core.messages import BEAT, Address
 from tfos_feed._core.options import port_range, port_setting
-from tfos_feed._core.orders import Order, ProcessOrders
 from tfos_feed._core.placement import tensorboard_path
 from tfos_feed._node.launch import CONNECT_SECONDS, Setup
 from tfos_feed._node.manager import Node
@@ -28,7 +28,7 @@ from tfos_feed.errors import DataError
 _LAST_OUTPUT_SECONDS = 5.0
 
 
-class Supervisor(ProcessOrders):
+class Supervisor(ProcessCommands):
     def __init__(self, setup: Setup, control: transport.Channel, folder: str, pulse: int) -> None:
         self._setup, self._folder, self._pulse = setup, folder, pulse
         self._settings = settings = setup.settings
@@ -64,8 +64,8 @@ class Supervisor(ProcessOrders):
         # With the coordinator gone there is nobody to tell, and the keeper ends the rest.
         with contextlib.suppress(transport.LinkError):
             while not self._stopped.is_set() and self._executor_lives():
-                for order in self._control.beat(self._name, self._node.feed.status()):
-                    self._obey(order)
+                for command in self._control.beat(self._name, self._node.feed.status()):
+                    self._obey(command)
             if self._stopped.is_set():
                 forwarder.join(_LAST_OUTPUT_SECONDS)
 
@@ -120,12 +120,12 @@ class Supervisor(ProcessOrders):
         with contextlib.suppress(transport.LinkError):
             self._events.failed(failure)
 
-    def _obey(self, order: Order) -> None:
+    def _obey(self, command: Command) -> None:
         try:
-            if order.is_one_of(ProcessOrders):
-                order.give_to(self)
+            if command.is_one_of(ProcessCommands):
+                command.give_to(self)
             else:
-                self._node.obey(order)
+                self._node.obey(command)
         except DataError as error:
             self._report(Failure("data", str(error), self._name))
 

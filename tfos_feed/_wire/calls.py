@@ -1,19 +1,20 @@
-"""Every call that one process makes on another. What the coordinator tells the nodes is in `_core/orders.py`."""
+"""Every call that one process makes on another. What the coordinator tells the nodes is in `_core/commands.py`."""
 
 import pickle
 from typing import Any, Literal, NamedTuple, Protocol
 
 from tfos_feed._core.checkpoint import Found, Manifest
+from tfos_feed._core.commands import Command
 from tfos_feed._core.failures import Failure
 from tfos_feed._core.inbox import Item, Stripe
 from tfos_feed._core.messages import (
     Address,
     Briefing,
-    Form,
+    ColumnSpec,
     Line,
-    Mark,
     NodeStatus,
     Offer,
+    PartitionDigest,
     Role,
     Round,
     SeatState,
@@ -22,7 +23,6 @@ from tfos_feed._core.messages import (
     Totals,
     WorkerStatus,
 )
-from tfos_feed._core.orders import Order
 from tfos_feed._wire.frames import Payload
 from tfos_feed._wire.rpc import Remote
 from tfos_feed._wire.transport import Descriptor
@@ -59,7 +59,7 @@ class SealedReply(NamedTuple):
 
 class SeenReply(NamedTuple):
     partitions: int | None
-    marks: dict[int, Mark]
+    marks: dict[int, PartitionDigest]
     is_exact: bool
 
 
@@ -112,7 +112,7 @@ class Driver(Remote, Protocol):
     def wait_for_release(self) -> None: ...
 
 
-class Scoring(Remote, Protocol):
+class ScoringQueue(Remote, Protocol):
     def score(self, qname: str, rows: Payload) -> Payload | None:
         """The results, or None if this worker takes no more chunks and another has to."""
 
@@ -161,7 +161,7 @@ class Members(Remote, Protocol):
         self, role: Role, address: tuple[str, int], local: Address, tf_port: int, tb_port: int, pid: int
     ) -> None: ...
 
-    def beat(self, name: str, status: NodeStatus) -> list[Order]: ...
+    def beat(self, name: str, status: NodeStatus) -> list[Command]: ...
 
     def output(self, name: str, lines: list[Line]) -> None: ...
 
@@ -197,7 +197,7 @@ class Progress(Remote, Protocol):
 class Passes(Remote, Protocol):
     """For workers. A `number` is a round's."""
 
-    def open(self, rank: int, number: int, form: Form, floor: int) -> OpenReply: ...
+    def open(self, rank: int, number: int, form: ColumnSpec, floor: int) -> OpenReply: ...
 
     def move(self, rank: int, pass_id: int, state: SeatState, tally: Tally) -> bool:
         """False if the pass was closed while the worker was not reading it."""
@@ -216,7 +216,7 @@ class Passes(Remote, Protocol):
     def quit_round(self, rank: int, number: int | None) -> None:
         """None is every round."""
 
-    def validation(self, number: int, form: Form) -> tuple[int, Totals]:
+    def validation(self, number: int, form: ColumnSpec) -> tuple[int, Totals]:
         """Waits until the nodes keep those rows."""
 
     def fact(self, number: int, name: Fact) -> Any:
@@ -232,7 +232,7 @@ class Dealing(Remote, Protocol):
     def begin(self, run: int, partition: int) -> Terms | None:
         """None if the run wants no rows."""
 
-    def see(self, run: int, partition: int, mark: Mark, changed: bool) -> bool:
+    def see(self, run: int, partition: int, mark: PartitionDigest, changed: bool) -> bool:
         """Whether the run wants more."""
 
     def tail(self, run: int, partition: int, rows: int, shares: list[int] | None) -> int | None:

@@ -7,19 +7,15 @@ import re
 import socket
 import sys
 from collections.abc import Callable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any, ClassVar, NoReturn
+from typing import Any, ClassVar
 
 from tfos_feed._core import options
 from tfos_feed._wire.frames import Payload
 from tfos_feed._worker import files
-from tfos_feed._worker.exceptions import ESTIMATOR_IS_GONE, SESSIONS_ARE_GONE
 from tfos_feed._worker.feed import DataFeed
-from tfos_feed._worker.keras import loading
+from tfos_feed._worker.framework import MakeFramework
 from tfos_feed._worker.link import Link
 from tfos_feed._worker.manager import WorkerManager
-
-if TYPE_CHECKING:
-    from tfos_feed._worker.keras.strategy import Strategies
 
 
 def absolute_path(default_fs: str, working_dir: str, path: str) -> str:
@@ -38,17 +34,17 @@ class Context:
 
     _current: ClassVar["Context | None"] = None
 
-    def __init__(self, link: Link) -> None:
+    def __init__(self, link: Link, make_framework: MakeFramework) -> None:
         briefing, role = link.briefing, link.briefing.role
         self._link = link
-        self._made_strategies: Strategies | None = None
+        self._framework = make_framework(link, self.release_port)
         self.executor_id = self.worker_num = role.executor_id
         self.job_name, self.task_index = role.job_name, role.task_index
         self.cluster_spec, self.num_workers = briefing.cluster_spec, briefing.workers
         self.defaultFS, self.working_dir = briefing.default_fs, briefing.working_dir
         self.rank, self.is_chief = role.rank, role.rank == 0
         self.attempt = briefing.attempt
-        self.mgr = WorkerManager(link, self._strategies)
+        self.mgr = WorkerManager(link, self._framework)
         self.tmp_socket = socket.socket(fileno=link.setup.tf_socket) if link.setup.tf_socket >= 0 else None
 
     def get_data_feed(
@@ -68,12 +64,6 @@ class Context:
             self.tmp_socket.close()
             self.tmp_socket = None
 
-    def start_cluster_server(self, num_gpus: int = 1, rdma: bool = False) -> NoReturn:
-        raise NotImplementedError(ESTIMATOR_IS_GONE)
-
-    def export_saved_model(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise NotImplementedError(SESSIONS_ARE_GONE)
-
     def strategy(
         self, communication_options: Any = None, *, batch_norm: str = options.GLOBAL_BATCH_NORM
     ) -> Any:
@@ -82,14 +72,11 @@ class Context:
         It is always the same object, so give its options in the first call. `batch_norm` says whose rows a
         `BatchNormalization` takes its statistics from: "global" for the whole step's, "local" for each replica's own.
         """
-        return self._strategies().get(communication_options, batch_norm)
+        return self._framework.strategy(communication_options, batch_norm)
 
     def local_model(self, model: Any) -> Any:
         """A copy outside the strategy, which one worker alone can fit, evaluate or predict with."""
-        from tfos_feed._worker.keras import local_model, starting
-
-        starting.mark_as_separate(copy := local_model.copy_outside_strategy(model, self._link.setup.folder))
-        return copy
+        return self._framework.local_model(model)
 
     @contextlib.contextmanager
     def output_dir(self, uri: str | os.PathLike[str]) -> Iterator[str]:
@@ -115,9 +102,7 @@ class Context:
 
     def report_callback(self) -> Any:
         """A Keras callback that reports each epoch's logs, and ends `fit` when the driver says so."""
-        from tfos_feed._worker.keras.report_callback import ReportCallback
-
-        return ReportCallback(self._link, self.report)
+        return self._framework.report_callback(self.report)
 
     def checkpoint_callback(self, every_steps: int | None = None, every_seconds: float | None = None) -> Any:
         """A Keras callback that saves to, and resumes from, `checkpoint_dir`."""
@@ -125,10 +110,7 @@ class Context:
             options.whole("every_steps", every_steps, 1)
         if every_seconds is not None:
             options.seconds("every_seconds", every_seconds)
-        loading.patch_keras()
-        from tfos_feed._worker.keras.checkpoint_callback import CheckpointCallback
-
-        return CheckpointCallback(self.mgr._saver, every_steps, every_seconds)
+        return self._framework.checkpoint_callback(self.mgr._saver, every_steps, every_seconds)
 
     @contextlib.contextmanager
     def _saving_to(self, uri: str, publishes: bool) -> Iterator[str]:
@@ -136,18 +118,10 @@ class Context:
         with self._link.saving(), files.output_dir(self._link, uri, publishes) as folder:
             yield folder
 
-    def _strategies(self) -> "Strategies":
-        loading.patch_keras()
-        if self._made_strategies is None:
-            from tfos_feed._worker.keras.strategy import Strategies
-
-            self._made_strategies = Strategies(self._link, self.release_port)
-        return self._made_strategies
-
     def _call(self, map_fun: Callable[[Any, "Context"], Any], tf_args: Any) -> Any:
         argv, value = sys.argv, None
         Context._current = self
-        loading.patch_keras_on_import()
+        self._framework.before_map_fun()
         # TensorFlow's import fails on anything but strings there.
         if isinstance(tf_args, list) and all(isinstance(each, str) for each in tf_args):
             sys.argv = tf_args

@@ -15,7 +15,6 @@ ESTIMATOR_IS_GONE = (
     "TensorFlow has removed tf.estimator and its cluster servers. Build a Keras model under "
     "ctx.strategy().scope(), and call fit with feed.dataset()."
 )
-SESSIONS_ARE_GONE = "TensorFlow has removed sessions. Use compat.export_saved_model(model, ...)."
 USE_OUTPUT_DIR = (
     "Write to the local folder of `with ctx.output_dir(uri) as folder:`, which goes to any of Spark's file systems "
     "when the block ends, and read through ctx.input_path(uri). To survive a crash, use ctx.checkpoint_callback()."

@@ -1,7 +1,7 @@
 """The feed, as `map_fun` sees it."""
 
 import copy
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -10,11 +10,12 @@ from tfos_feed._columns.request import Request
 from tfos_feed._columns.shaping import Shaper
 from tfos_feed._core import dealing, options, steps
 from tfos_feed._core.messages import Name, Round
+from tfos_feed._tfos.next_batch import QueueRows
 from tfos_feed._wire.queues import Manager
 from tfos_feed._worker.batches.batching import Batch, made_by
+from tfos_feed._worker.framework import FedRows
 from tfos_feed._worker.manager import WorkerManager
 from tfos_feed._worker.passes import as_batches
-from tfos_feed._worker.passes.as_rows import QueueRows
 from tfos_feed._worker.passes.position import Position
 from tfos_feed.errors import ClusterError, DataError
 
@@ -85,15 +86,13 @@ class Batches:
             batch_size, columns, drop_remainder, shuffle, seed, fill_null, dtypes, pad, truncate
         )
         options.optional_function("map", map)
-        from tfos_feed._worker.tf_data import source
-
-        link, shaper = self._position.link, Shaper(request, self._warn)
+        framework, shaper = self._node._framework, Shaper(request, self._warn)
         if self._scores():
-            return source.build(link, request, shaper, self._read, map)
-        self._node._strategies().prepare()
+            return framework.dataset(request, shaper, self._read, map, None)
+        framework.before_a_dataset()
         self._round()
-        rows = source.FedRows(lambda: self._round().stream, self._known_steps, self._on_training)
-        return source.build(link, request, shaper, self._read, map, rows)
+        rows = FedRows(lambda: self._round().stream, self._known_steps, self._on_training)
+        return framework.dataset(request, shaper, self._read, map, rows)
 
     def _warn(self, text: str) -> None:
         """All training workers see the same kind of rows, so one says it."""
@@ -136,7 +135,7 @@ class Batches:
         ):
             raise DataError("Items that user code puts on a queue are read with next_batch.")
 
-    def _read(self, request: Request, shaper: Shaper, looking: bool) -> Iterator[Batch]:
+    def _read(self, request: Request, shaper: Shaper, looking: bool) -> Generator[Batch, None, None]:
         self._round()
         yield from as_batches.validation(self._position, request, shaper, self._extra)
 
@@ -230,10 +229,8 @@ class DataFeed(Batches):
 
     def adapt(self, layers: Mapping[Any, Any], *, fill_null: Any = None, truncate: Any = None) -> None:
         """Adapts Keras preprocessing layers to all rows, with the same state on every worker."""
-        from tfos_feed._worker.keras import adapt
-
         self._round()
-        adapt.adapt(self._position, self._node._saver.folder, layers, fill_null, truncate)
+        self._node._framework.adapt(self._node._saver, layers, fill_null, truncate)
 
     def next_batch(self, batch_size: int) -> Any:
         """Up to `batch_size` rows as they were sent; with an `input_mapping`, a dict of lists."""
@@ -278,7 +275,7 @@ class DataFeed(Batches):
         """This worker wants no more rows. Works from any thread."""
         self._rows.terminate(self.qname_in)
 
-    def _read(self, request: Request, shaper: Shaper, looking: bool) -> Iterator[Batch]:
+    def _read(self, request: Request, shaper: Shaper, looking: bool) -> Generator[Batch, None, None]:
         link = self._position.link
         if link.stop.reached:
             self._position.terminate()
@@ -299,7 +296,7 @@ class DataFeed(Batches):
 
     def _scores(self) -> bool:
         if self.train_mode:
-            self._node._strategies().prepare()  # While Spark starts.
+            self._node._framework.before_a_dataset()  # While Spark starts.
         self._wait_for_work()
         return self._is_scoring()
 
@@ -320,4 +317,4 @@ class DataFeed(Batches):
         return steps.steps_per_epoch(rows, workers, batch_size, drop_remainder)
 
     def _on_training(self) -> None:
-        self._node._strategies().warn_if_separate()
+        self._node._framework.warn_if_training_apart()

@@ -13,6 +13,7 @@ from tfos_feed._core import placement
 from tfos_feed._core.failures import Failure
 from tfos_feed._core.messages import WorkerSetup
 from tfos_feed._host import keras_setup, libc
+from tfos_feed._tensorflow.framework import TensorFlow
 from tfos_feed._worker import dumps, exceptions
 from tfos_feed._worker.context import Context
 from tfos_feed._worker.link import Link
@@ -53,7 +54,7 @@ def _load(link: Link) -> tuple[Any, Any] | None:
 def _run(link: Link, map_fun: Any, tf_args: Any) -> None:
     from pyspark import cloudpickle
 
-    context = Context(link)
+    context = Context(link, TensorFlow)
     try:
         value = context._call(map_fun, tf_args)
     except BaseException as error:

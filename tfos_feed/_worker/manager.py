@@ -1,39 +1,26 @@
 """`ctx.mgr`: the node's Manager, whose queues also give the rows that Spark feeds to them."""
 
-import contextlib
-import copy
-import math
 import os
-import queue
-import threading
-import time
-from collections.abc import Callable
-from concurrent import futures
-from typing import TYPE_CHECKING, Any
 
+from tfos_feed._tfos.next_batch import ClusterRows
+from tfos_feed._tfos.row_queue import RowQueue
 from tfos_feed._wire import queues
 from tfos_feed._worker.checkpoints.saver import Saver
+from tfos_feed._worker.framework import Framework
 from tfos_feed._worker.link import Link
-from tfos_feed._worker.passes.as_rows import ClusterRows
 from tfos_feed._worker.passes.position import Position
-from tfos_feed.errors import DataError
-
-if TYPE_CHECKING:
-    from tfos_feed._worker.keras.strategy import Strategies
-
-_JOIN_SECONDS = 0.02  # Between two looks.
 
 
 class WorkerManager(queues.Manager):
     """All feeds and queues that are made from it share one place in the data."""
 
-    def __init__(self, link: Link, strategies: Callable[[], "Strategies"]) -> None:
+    def __init__(self, link: Link, framework: Framework) -> None:
         super().__init__(link.setup.node, link.setup.key)
-        self._link, self._strategies = link, strategies
+        self._link, self._framework = link, framework
         self._position = Position(link)
         self._saver = Saver(self._position)
         self._rows = ClusterRows(self._position)
-        self._queues: dict[str, _FedQueue] = {}
+        self._queues: dict[str, RowQueue] = {}
         self._worker_pid = os.getpid()
         self.set("state", "running")
 
@@ -42,107 +29,5 @@ class WorkerManager(queues.Manager):
             plain = super().get_queue(name)
             if plain is None or self._link.rank is None or not self._link.briefing.fed:
                 return plain
-            self._queues.setdefault(name, _FedQueue(self, name))
+            self._queues.setdefault(name, RowQueue(self, name, self._position, self._rows, self._queues))
         return self._queues[name]
-
-
-class _FedQueue(queues.Queue):
-    """Rows come a stripe at a time, through `next_batch`. Items that user code puts stay on the node."""
-
-    def __init__(self, manager: WorkerManager, name: str) -> None:
-        super().__init__(manager, name)
-        self._mgr, self._rows, self._driver = manager, manager._rows, manager._link.driver
-        self._lock = threading.Lock()
-        self._fetching: futures.Future[None] | None = None  # It outlasts a `get` that has timed out.
-        self._is_read = self._has_ended = False
-        self._undone = 0  # What `get` has given that the node knows nothing of.
-
-    def get(self, block: bool = True, timeout: float | None = None) -> Any:
-        if not self._mgr._is_workers:
-            return super().get(block, timeout)
-        seconds = queues.seconds_to_wait(block, timeout)
-        deadline = time.monotonic() + seconds
-        while True:
-            with self._lock:
-                if self._is_read and self._rows.at_hand(self._name) and (rows := self._next_row()):
-                    return rows[0]
-                with contextlib.suppress(queue.Empty):
-                    return super().get(block=False)
-                # A program that reads batches may poll for items of its own, and wants no rows then.
-                if not self._is_read and (seconds or not self._mgr._position.batched_by):
-                    self._is_read = self._driver.is_fed(self._name)
-                if (
-                    self._is_read
-                    and self._rows.should_stop()
-                    and (not self._has_ended or seconds == math.inf)
-                ):
-                    self._has_ended, self._undone = True, self._undone + 1
-                    return None
-                fetching = self._fetch() if self._is_read and not self._has_ended else None
-            left = max(deadline - time.monotonic(), 0)
-            if fetching and futures.wait([fetching], min(left, threading.TIMEOUT_MAX)).done:
-                fetching.result()
-            elif not left or (self._has_ended and seconds < math.inf):
-                return super().get(timeout=left)
-            elif not fetching:
-                self._driver.wait_for_item_or_rows(self._name, left)
-
-    def put(self, item: Any, block: bool = True, timeout: float | None = None) -> None:
-        if (
-            self._name == "output"
-            and self._rows.is_scoring
-            and any(q._is_read for q in self._mgr._queues.values())
-        ):
-            self._rows.batch_results([copy.deepcopy(item)], self._name)
-        else:
-            super().put(item)
-
-    def task_done(self) -> None:
-        with self._lock:
-            if self._undone:
-                self._undone -= 1
-            else:
-                super().task_done()
-
-    def join(self) -> None:
-        """Waits until all rows of the `train` call have been read, and each one from `get` has had its `task_done`."""
-        while self._mgr._is_workers:
-            self._rows.look_ahead(self._name)  # A reader that has had the last row may never ask for the end.
-            with self._lock:
-                if not (self._undone or self._rows.more_may_come(self._name)):
-                    break
-            time.sleep(_JOIN_SECONDS)
-        super().join()
-
-    def qsize(self) -> int:
-        """Rows that are still to come count as one, as does the None after them."""
-        if not self._mgr._is_workers:
-            return super().qsize()
-        is_fed = not self._has_ended and self._driver.is_fed(self._name)
-        return super().qsize() + (max(self._rows.at_hand(self._name), 1) if is_fed else 0)
-
-    def _next_row(self) -> list[Any]:
-        rows = self._rows.next_batch(1, self._name, train_mode=False)
-        if rows and rows[0] is None:
-            raise DataError(
-                "A row is None, which on a queue means the end. Filter it out, or use next_batch."
-            )
-        self._undone += len(rows)
-        return rows
-
-    def _fetch(self) -> "futures.Future[None]":
-        def fetch(future: "futures.Future[None]") -> None:
-            try:
-                future.set_result(self._rows.fetch(self._name))  # type: ignore[func-returns-value]
-            except Exception as error:
-                future.set_exception(error)
-
-        if self._fetching is None or self._fetching.done():
-            if self._fetching:
-                self._fetching.result()
-            self._rows.scoring.finish(wait=True)  # Here, as it has to know whose thread owes the results.
-            self._fetching = futures.Future()
-            threading.Thread(
-                target=fetch, args=(self._fetching,), name="tfos_feed fetch", daemon=True
-            ).start()
-        return self._fetching

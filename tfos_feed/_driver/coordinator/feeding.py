@@ -10,13 +10,14 @@ from tfos_feed._core import report
 from tfos_feed._core.checkpoint import Manifest
 from tfos_feed._core.failures import Failure
 from tfos_feed._core.log import log
-from tfos_feed._core.messages import Form, Round, Route, SeatState, Tally, Totals, WorkerStatus
+from tfos_feed._core.messages import ColumnSpec, Round, Route, SeatState, Tally, Totals, WorkerStatus
 from tfos_feed._core.passes import Pass, Schedule
 from tfos_feed._core.report import EpochReport
 from tfos_feed._driver.coordinator.runs import Runs
 from tfos_feed._driver.coordinator.state import Stage, State
-from tfos_feed._driver.spark.jobs import Job
-from tfos_feed._driver.spark.sources import FrameSource, Source
+from tfos_feed._spark.engine import Jobs, Scope
+from tfos_feed._spark.inputs import Source
+from tfos_feed._spark.job import Job
 from tfos_feed._wire import calls
 from tfos_feed._wire.rpc import caller
 from tfos_feed.errors import DataError
@@ -33,17 +34,17 @@ class TrainCall:
     feed_timeout: float
     cache: bool = False
     stream: bool = False
-    properties: Any = None
+    scope: Scope = None
     keeps_offsets: bool = False
     facts: dict[str, Any] = field(default_factory=dict)  # "count" and "columns", once asked for.
 
 
 class Feeding(calls.Passes):
-    def __init__(self, state: State, sc: Any, checkpoint: Manifest | None) -> None:
-        self._state, self._sc = state, sc
+    def __init__(self, state: State, jobs: Jobs, checkpoint: Manifest | None) -> None:
+        self._state, self._spark = state, jobs
         cursor, rest = (checkpoint.cursor, checkpoint.rest) if checkpoint else (0, None)
         self.schedule = Schedule(state.options.workers, state.tell_workers, cursor, rest)
-        self.runs = Runs(state, sc, self.schedule, checkpoint.micro_batch if checkpoint else None)
+        self.runs = Runs(state, jobs, self.schedule, checkpoint.micro_batch if checkpoint else None)
         self.route: Route | None = None
         self.round: Round | None = None
         self.began = 0.0
@@ -119,7 +120,7 @@ class Feeding(calls.Passes):
 
     # Calls from workers.
 
-    def open(self, rank: int, number: int, form: Form, floor: int) -> calls.OpenReply:
+    def open(self, rank: int, number: int, form: ColumnSpec, floor: int) -> calls.OpenReply:
         round_, call = self._calls[number]
         call.source.check(form)  # Without the lock, as it takes long for a wide table.
         with self._state.changed:
@@ -193,7 +194,7 @@ class Feeding(calls.Passes):
             self.schedule.quit(rank, number, self._state.now())
             self.advance()
 
-    def validation(self, number: int, form: Form) -> tuple[int, Totals]:
+    def validation(self, number: int, form: ColumnSpec) -> tuple[int, Totals]:
         round_, call = self._calls[number]
         if form.extra is None and None not in call.held_out:
             raise DataError("There are no validation rows: give them as train(..., validation=...).")
@@ -210,7 +211,7 @@ class Feeding(calls.Passes):
     def fact(self, number: int, name: calls.Fact) -> Any:
         with self._state.changed:
             round_, call = self._calls[number]
-            if round_.stream or (name == "columns" and isinstance(call.source, FrameSource)):
+            if round_.stream or (name == "columns" and call.source.has_schema):
                 return _find(call.source, name)
             if name not in call.facts:
                 self._asked.setdefault((number, name))
@@ -272,7 +273,7 @@ class Feeding(calls.Passes):
     def _find_facts(self) -> None:
         for (number, name), job in list(self._asked.items()):
             call = self._calls[number][1]
-            if job and job.done.is_set() and self._state.has_succeeded(job):
+            if job and job.done.is_set() and self._state.record_outcome(job):
                 call.facts[name] = job.value
             elif not job and name == "count" and number in self.schedule.sealed_rows:
                 call.facts[name] = self.schedule.sealed_rows[number]
@@ -285,7 +286,7 @@ class Feeding(calls.Passes):
                 self._state.changed.notify_all()
 
     def _start(self, call: TrainCall, description: str, work: Callable[[Job], Any]) -> Job:
-        self.jobs.append(Job(self._sc, call.properties, description, work, self._state.changed))
+        self.jobs.append(Job(self._spark, call.scope, description, work, self._state.changed))
         return self.jobs[-1]
 
 

@@ -6,10 +6,10 @@ from dataclasses import replace
 from typing import Any
 
 from tfos_feed._core import placement
+from tfos_feed._core.commands import Command
 from tfos_feed._core.failures import WHY_LOST, Failure
 from tfos_feed._core.log import log
 from tfos_feed._core.messages import BEAT, Address, Briefing, Line, NodeStatus, Offer, Role
-from tfos_feed._core.orders import Order
 from tfos_feed._driver import console
 from tfos_feed._driver.coordinator.state import Node, State
 from tfos_feed._wire import calls
@@ -85,13 +85,13 @@ class Members(calls.Members):
             self._state.fail(Failure("lost", text, node.name))
             self._state.changed.notify_all()
 
-    def beat(self, name: str, status: NodeStatus) -> list[Order]:
+    def beat(self, name: str, status: NodeStatus) -> list[Command]:
         with self._state.changed:
             node = self._state.nodes[name]
             node.status, node.last_beat = status, self._state.now()
-            self._state.changed.wait_for(lambda: node.orders, BEAT)
-            orders, node.orders = node.orders, []
-            return orders
+            self._state.changed.wait_for(lambda: node.commands, BEAT)
+            commands, node.commands = node.commands, []
+            return commands
 
     def output(self, name: str, lines: list[Line]) -> None:
         console.show_output(name, lines)

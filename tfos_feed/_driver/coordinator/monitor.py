@@ -16,14 +16,13 @@ import secrets
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 from tfos_feed._core import failures, placement
 from tfos_feed._core.checkpoint import Found, Manifest
 from tfos_feed._core.failures import Failure
 from tfos_feed._core.log import log
 from tfos_feed._core.messages import Briefing, Role, Route, WorkerStatus
-from tfos_feed._core.options import ClusterOptions, port_range, port_setting
+from tfos_feed._core.options import ClusterOptions
 from tfos_feed._driver import exceptions
 from tfos_feed._driver.coordinator.feeding import Feeding
 from tfos_feed._driver.coordinator.gathers import Gathers
@@ -32,15 +31,13 @@ from tfos_feed._driver.coordinator.members import Members
 from tfos_feed._driver.coordinator.reports import Reports
 from tfos_feed._driver.coordinator.state import Node, Stage, State
 from tfos_feed._driver.coordinator.watchdog import Watchdog
-from tfos_feed._driver.spark import context as spark
-from tfos_feed._driver.spark import sources
-from tfos_feed._driver.spark.jobs import Job
+from tfos_feed._driver.listening import listen
 from tfos_feed._driver.storage.checkpoints import Checkpoints
 from tfos_feed._driver.storage.file_server import FileServer
-from tfos_feed._driver.storage.filesystems import Storage
-from tfos_feed._wire import calls, transport
-from tfos_feed._wire.rpc import Manager
-from tfos_feed.errors import StartupError
+from tfos_feed._spark.engine import DriverHosts, Jobs, Scope
+from tfos_feed._spark.files import Storage
+from tfos_feed._spark.job import Job
+from tfos_feed._wire import calls
 
 _TICK = 0.1
 _TASK_FAILS_SECONDS = 0.8  # For a feed task to fail with the cause, before its job is cancelled.
@@ -53,27 +50,15 @@ _SCALARS_SECONDS = 2.0
 class Site:
     """What stays the same from one attempt to the next."""
 
-    sc: Any
+    jobs: Jobs
     options: ClusterOptions
     program: bytes
     storage: Storage
     checkpoints: Checkpoints
-    bind_host: str = "127.0.0.1"
-    host: str = "127.0.0.1"
+    hosts: DriverHosts = DriverHosts()  # noqa: RUF009
     default_fs: str = "file://"
     patience: float = 60.0
-    properties: Any = None  # Spark's, of the thread that started the cluster.
-
-
-def listen(bind_host: str, host: str, key: bytes, *services: object) -> tuple[Manager, tuple[str, int]]:
-    ports = port_range("TFOS_SERVER_PORT", port_setting(os.environ, "TFOS_SERVER_PORT"))
-    try:
-        listener = transport.bind(bind_host, ports, "TFOS_SERVER_HOST and TFOS_SERVER_PORT")
-    except OSError as error:
-        raise StartupError(f"The driver {error}.") from None
-    manager = Manager(address := (host, listener.getsockname()[1]), key)
-    manager.serve([listener], *services)
-    return manager, address
+    scope: Scope = None  # Of the thread that started the cluster.
 
 
 class Coordinator(calls.Progress):
@@ -81,7 +66,7 @@ class Coordinator(calls.Progress):
         self.site, self._attempt, self._checkpoint = site, attempt, checkpoint
         self.key = secrets.token_bytes(32)
         self.state = state = State(site.options, site.patience)
-        self.feeding = Feeding(state, site.sc, checkpoint)
+        self.feeding = Feeding(state, site.jobs, checkpoint)
         self._entropy = (checkpoint and checkpoint.entropy) or secrets.randbits(64)
         self.members = Members(state, self._brief, self.feeding.done)
         self.leases = Leases(state)
@@ -101,7 +86,7 @@ class Coordinator(calls.Progress):
             Gathers(state),
             FileServer(site.storage),
         )
-        self._manager, self.address = listen(site.bind_host, site.host, self.key, *services)
+        self._manager, self.address = listen(site.hosts, self.key, *services)
         threading.Thread(target=self._monitor, name="tfos_feed monitor", daemon=True).start()
 
     def cluster_spec(self) -> dict[str, list[str]]:
@@ -210,8 +195,8 @@ class Coordinator(calls.Progress):
 
     def _tick(self, now: float) -> bool:
         """Whether the cluster is over."""
-        state, sc = self.state, self.site.sc
-        if sc and spark.is_stopped(sc) and not any(failure.kind == "stopped" for failure in state.failures):
+        state = self.state
+        if self.site.jobs.is_stopped() and not any(failure.kind == "stopped" for failure in state.failures):
             state.failures.insert(
                 0, Failure("stopped", "The Spark context was stopped while the cluster ran.")
             )
@@ -278,16 +263,14 @@ class Coordinator(calls.Progress):
 
     def _fail_a_task(self, jobs: list[Job]) -> None:
         """So that Spark shows a worker's failure, also where no feeder was dealing."""
-        cause, sc, call = self.state.cause, self.site.sc, self.feeding.call
-        if not (sc and cause and cause.kind in failures.OF_A_WORKER):
+        cause, spark, call = self.state.cause, self.site.jobs, self.feeding.call
+        if not (cause and cause.kind in failures.OF_A_WORKER):
             return
         text = exceptions.for_tasks(cause)
         if any(text.partition("\n")[0] in job.error_text for job in jobs):
             return
-        properties = call.properties if call else self.site.properties
-        job = Job(
-            sc, properties, "a worker has failed", lambda _: sources.fail_a_task(sc, text), self.state.changed
-        )
+        scope = call.scope if call else self.site.scope
+        job = Job(spark, scope, "a worker has failed", lambda _: spark.fail_a_task(text), self.state.changed)
         jobs.append(job)
         self.state.wait(job.done.is_set, _SLOT_SECONDS)
         job.cancel(grace=0)

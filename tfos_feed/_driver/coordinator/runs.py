@@ -9,13 +9,12 @@ from typing import Any
 
 from tfos_feed._core.failures import Failure
 from tfos_feed._core.log import log
-from tfos_feed._core.messages import BEAT, Mark, Route, Terms
+from tfos_feed._core.messages import BEAT, PartitionDigest, Route, Terms
 from tfos_feed._core.passes import Pass, Schedule
 from tfos_feed._driver.coordinator.state import State
-from tfos_feed._driver.spark import context as spark
-from tfos_feed._driver.spark import sources
-from tfos_feed._driver.spark.jobs import GRACE_SECONDS, Job
-from tfos_feed._driver.spark.sources import FeedTask, Source
+from tfos_feed._spark.engine import Jobs
+from tfos_feed._spark.inputs import FeedTask, MicroBatches, Source
+from tfos_feed._spark.job import GRACE_SECONDS, Job
 from tfos_feed._wire import calls
 from tfos_feed._wire.rpc import Caller, caller
 
@@ -23,7 +22,7 @@ _LOOK_SECONDS = 0.15  # A stage that has no task at two looks in a row is waitin
 
 
 @dataclasses.dataclass
-class _MicroBatches(sources.MicroBatches):
+class _MicroBatches(MicroBatches):
     state: State
     schedule: Schedule
     stream: Pass
@@ -54,9 +53,9 @@ class _MicroBatches(sources.MicroBatches):
 class Runs(calls.Dealing):
     """Call the methods that are not for feeders with the lock held."""
 
-    def __init__(self, state: State, sc: Any, schedule: Schedule, saved_micro_batch: str | None) -> None:
+    def __init__(self, state: State, jobs: Jobs, schedule: Schedule, saved_micro_batch: str | None) -> None:
         self._saved_micro_batch = saved_micro_batch
-        self._state, self._sc, self._schedule = state, sc, schedule
+        self._state, self._spark, self._schedule = state, jobs, schedule
         self._jobs: dict[int, Job] = {}  # By pass.
         # Passes whose feeders wait for room while another job waits for their task slots.
         self._in_the_way: set[int] = set()
@@ -83,7 +82,7 @@ class Runs(calls.Dealing):
         for each in list(self._schedule.running.values()):
             job = self._jobs[each.id]
             if job.done.is_set():
-                if self._state.has_succeeded(job):
+                if self._state.record_outcome(job):
                     self._schedule.seal(each, now)
             elif each.id in self._in_the_way:
                 self._schedule.give_way(each, now)
@@ -104,20 +103,24 @@ class Runs(calls.Dealing):
 
         form = dataclasses.replace(each.form, deal=None)  # One planned job serves every way of dealing.
         stream = _MicroBatches(state, schedule, each, self._saved_micro_batch)
-        job = launch(lambda job: source.feed(FeedTask(route, form, run, job, partitions_left, stream)))
+        job = launch(
+            lambda job: source.feed(FeedTask(route, form, run, job.cancelled, partitions_left, stream))
+        )
         self._jobs[each.id] = job
-        if self._sc:
-            threading.Thread(target=self._watch, args=(each, job), name="tfos_feed run", daemon=True).start()
+        threading.Thread(target=self._watch, args=(each, job), name="tfos_feed run", daemon=True).start()
 
     def _watch(self, each: Pass, job: Job) -> None:
         starved: set[int] = set()
         while not job.done.wait(_LOOK_SECONDS):
-            matters = self.held(each) or ((run := each.run) and run.giving_way)
-            before = starved
-            starved, tasks = spark.use_of_slots(self._sc, job.tag) if matters else (set(), 0)
+            run, before = each.run, starved
+            matters = self.held(each) or (run and run.giving_way)
+            starved, tasks = self._spark.slot_use(job.tag) if matters else (set(), 0)
             with self._state.changed:
                 if self._jobs.get(each.id) is job:
-                    (self._in_the_way.add if before & starved else self._in_the_way.discard)(each.id)
+                    if before & starved:
+                        self._in_the_way.add(each.id)
+                    else:
+                        self._in_the_way.discard(each.id)
                     if matters:
                         self._schedule.pause_if_drained(each, tasks - self._finishing[job])
 
@@ -132,7 +135,7 @@ class Runs(calls.Dealing):
             numbered = self._schedule.running[run].numbered
             return numbered.terms(partition) if numbered else Terms()
 
-    def see(self, run: int, partition: int, mark: Mark, changed: bool) -> bool:
+    def see(self, run: int, partition: int, mark: PartitionDigest, changed: bool) -> bool:
         with self._state.changed:
             return self._schedule.see(run, partition, mark, changed)
 

@@ -2,20 +2,18 @@
 
 import dataclasses
 import enum
-import re
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from tfos_feed._core import orders
+from tfos_feed._core import commands
 from tfos_feed._core.clock import Clock
+from tfos_feed._core.commands import Command, Commands
 from tfos_feed._core.failures import Failure
 from tfos_feed._core.log import log
 from tfos_feed._core.messages import Address, NodeStatus, Offer, Role, WorkerStatus
 from tfos_feed._core.options import ClusterOptions
-from tfos_feed._core.orders import Order, Orders
-from tfos_feed._driver.spark.jobs import Job
-from tfos_feed.errors import DataError
+from tfos_feed._spark.job import Job
 
 
 @dataclass
@@ -30,7 +28,7 @@ class Node:
     last_beat: float
     last_progress: float
     last_status: float = 0.0
-    orders: list[Order] = field(default_factory=list)
+    commands: list[Command] = field(default_factory=list)
     status: NodeStatus = field(default_factory=NodeStatus)
     worker: WorkerStatus = field(default_factory=WorkerStatus)
     worker_pid: int | None = None
@@ -107,30 +105,24 @@ class State:
                 self.failures.append(dataclasses.replace(failure, when=self.now()))
                 self.changed.notify_all()
 
-    def has_succeeded(self, job: Job) -> bool:
-        """Of a job that is done. If not, that is a failure."""
-        if isinstance(job.error, DataError):
-            self.fail(Failure("data", str(job.error)))
-        elif broken := re.search(r"transport\.LinkError: (.*)", job.error_text):
-            self.fail(
-                Failure("link", f"A feed task could not reach the cluster: {broken[1]}.", original=job.error)
-            )
-        elif job.error:
-            self.fail(Failure("spark", "A Spark job failed.", original=job.error))
-        return job.error is None
+    def record_outcome(self, job: Job) -> bool:
+        """Records a finished job's error as the cluster's failure. Returns True if it had none."""
+        if job.failure:
+            self.fail(job.failure)
+        return job.failure is None
 
-    def tell(self, node: Node) -> Orders:
-        return orders.written_to(lambda order: self._post(order, [node]))
+    def tell(self, node: Node) -> Commands:
+        return commands.written_to(lambda command: self._post(command, [node]))
 
-    def tell_workers(self, rank: int | None = None) -> Orders:
+    def tell_workers(self, rank: int | None = None) -> Commands:
         """The training nodes, or the one of that rank."""
-        return orders.written_to(
-            lambda order: self._post(order, self.workers if rank is None else [self.workers[rank]])
+        return commands.written_to(
+            lambda command: self._post(command, self.workers if rank is None else [self.workers[rank]])
         )
 
-    def _post(self, order: Order, nodes: list[Node]) -> None:
+    def _post(self, command: Command, nodes: list[Node]) -> None:
         for node in nodes:
-            node.orders.append(order)
+            node.commands.append(command)
         self.changed.notify_all()
 
     def wait(self, ready: Callable[[], object], seconds: float) -> bool:

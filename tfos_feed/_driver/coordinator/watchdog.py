@@ -7,7 +7,7 @@ from tfos_feed._core.failures import Failure
 from tfos_feed._core.log import NOTICE_SECONDS, log
 from tfos_feed._core.messages import BEAT
 from tfos_feed._core.options import spill_bytes
-from tfos_feed._core.stalls import Sight
+from tfos_feed._core.stalls import WorkerView
 from tfos_feed._driver.coordinator.feeding import Feeding
 from tfos_feed._driver.coordinator.inference import Leases
 from tfos_feed._driver.coordinator.reports import Reports
@@ -107,10 +107,10 @@ class Watchdog:
             return dataclasses.replace(self._returned_early(early, cause.node), traceback=cause.traceback)
         return cause
 
-    def _sights(self, now: float, nodes: list[Node]) -> list[Sight]:
+    def _sights(self, now: float, nodes: list[Node]) -> list[WorkerView]:
         began = self._feeding.began
         return [
-            Sight(n.name, n.where, now - max(n.last_progress, began), n.returned, n.worker, n.status)
+            WorkerView(n.name, n.where, now - max(n.last_progress, began), n.returned, n.worker, n.status)
             for n in nodes
         ]
 

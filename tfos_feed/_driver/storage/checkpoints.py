@@ -13,8 +13,8 @@ from tfos_feed._core import checkpoint
 from tfos_feed._core.checkpoint import Found, Manifest, Moment
 from tfos_feed._core.log import log
 from tfos_feed._driver.storage.claim import Claim
-from tfos_feed._driver.storage.filesystems import ChecksumError, Storage
 from tfos_feed._driver.storage.publication import Publication, check_writable
+from tfos_feed._spark.files import ChecksumError, Storage
 from tfos_feed.errors import ClusterError
 
 _PAUSES = 0.5, 1.0, 2.0, 4.0  # Between the tries of a read.

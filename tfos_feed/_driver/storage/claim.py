@@ -19,7 +19,7 @@ import psutil
 
 from tfos_feed._core import checkpoint
 from tfos_feed._core.log import log
-from tfos_feed._driver.storage.filesystems import LocalFiles
+from tfos_feed._spark.files import LocalFiles
 
 _BEAT_SECONDS = 3.0
 _SILENT_SECONDS = 10.0

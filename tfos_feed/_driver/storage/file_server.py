@@ -4,8 +4,8 @@ import contextlib
 import pickle
 from collections.abc import Iterator
 
-from tfos_feed._driver.storage.filesystems import Storage
 from tfos_feed._driver.storage.publication import Publication, Upload
+from tfos_feed._spark.files import Storage
 from tfos_feed._wire import calls
 from tfos_feed._wire.rpc import Caller, caller
 

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from tfos_feed._core.log import log
-from tfos_feed._driver.storage.filesystems import LocalFiles, Storage
+from tfos_feed._spark.files import LocalFiles, Storage
 from tfos_feed._wire import file_client
 
 SUCCESS = "_SUCCESS"
@@ -156,15 +156,13 @@ def check_writable(storage: Storage, uri: str, argument: str) -> None:
 
 
 @contextlib.contextmanager
-def output_dir(uri: str, publishes: bool) -> Iterator[str]:
-    """`ctx.output_dir` for a process that is no worker. It uses the Spark context, if there is one."""
-    from pyspark import SparkContext
-
+def output_dir(storage: Storage, uri: str, publishes: bool) -> Iterator[str]:
+    """`ctx.output_dir` for a process that is no worker."""
     with tempfile.TemporaryDirectory(prefix="tfos_feed-") as folder:
         if not publishes:
             yield folder
             return
-        with contextlib.closing(Publication(Storage(SparkContext._active_spark_context), uri)) as publication:
+        with contextlib.closing(Publication(storage, uri)) as publication:
             yield folder
             file_client.copy_folder(folder, publication)
             publication.commit()

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
-from tfos_feed._core import checkpoint, order, row_sets
+from tfos_feed._core import checkpoint, permutation, row_sets
 from tfos_feed._core.checkpoint import Manifest, Moment, Rest
 from tfos_feed._core.row_sets import RowSet
 from tfos_feed._worker import files
@@ -20,7 +20,7 @@ from tfos_feed._worker.checkpoints import items
 from tfos_feed._worker.checkpoints.folder import Folder, storage_errors
 from tfos_feed._worker.checkpoints.items import Items
 from tfos_feed._worker.passes.position import Position
-from tfos_feed._worker.passes.trail import Place
+from tfos_feed._worker.passes.trail import Trained
 
 
 @dataclass(frozen=True)
@@ -82,7 +82,7 @@ class Saver:
             if self._link.reported:
                 raise self._link.reported
 
-    def _manifest(self, moment: Moment, place: Place | None, in_a_pass: bool) -> Manifest:
+    def _manifest(self, moment: Moment, place: Trained | None, in_a_pass: bool) -> Manifest:
         """An open pass starts over, unless `_rest` finds what is left of it."""
         position, folder = self.position, self.folder
         assert folder.found
@@ -110,7 +110,7 @@ class Saver:
         )
 
     def _complete(
-        self, manifest: Manifest, shared: Items | None, own: Items, told: tuple[Place | None, Items]
+        self, manifest: Manifest, shared: Items | None, own: Items, told: tuple[Trained | None, Items]
     ) -> None:
         link = self._link
         try:
@@ -134,7 +134,7 @@ class Saver:
         differing = {name: item for name, item in own.items() if digests[name] != chiefs.get(name)}
         return [own, *self._link.gather("own", differing)[1:]]
 
-    def _rest(self, places: tuple[Place, ...]) -> Rest | None:
+    def _rest(self, places: tuple[Trained, ...]) -> Rest | None:
         first, position = places[0], self.position
         if not all(place and place.pass_id == first.pass_id for place in places):
             return None
@@ -143,7 +143,7 @@ class Saver:
         self._done = reduce(row_sets.union, (place.done for place in places), self._done)
         partitions, marks, exact = self._link.passes.seen_of(first.pass_id)
         rows = [place.rows for place in places]
-        exact &= not self._link.pipelines.regroup and (not first.shuffle or order.is_a_prefix(rows))
+        exact &= not self._link.pipelines.regroup and (not first.shuffle or permutation.is_a_prefix(rows))
         batch = sum(place.batch_size for place in places)
         return Rest(first.shuffle, first.skip + sum(rows), self._done, partitions, marks, exact, batch)
 

@@ -9,13 +9,13 @@ from tfos_feed._columns.shaping import Shaper
 from tfos_feed._core.epochs import HEAD, Extent, extent
 from tfos_feed._core.messages import Deal, Tally
 from tfos_feed._core.steps import LOOK
+from tfos_feed._tfos.next_batch import ClusterRows
 from tfos_feed._worker.batches import batching
 from tfos_feed._worker.batches.batching import Batch
-from tfos_feed._worker.passes.as_rows import ClusterRows
 from tfos_feed._worker.passes.bundling import Bundler
 from tfos_feed._worker.passes.position import Position
 from tfos_feed._worker.passes.share import Interrupted, Share
-from tfos_feed._worker.passes.trail import Place
+from tfos_feed._worker.passes.trail import Trained
 from tfos_feed.errors import ClusterError, DataError
 
 
@@ -150,9 +150,9 @@ def validation_share(position: Position, request: Request, extra: str | None) ->
     return Share(link, form, pass_id, totals, pass_id)
 
 
-def _place(position: Position, share: Share, deal: Deal, batch_size: int) -> Place:
+def _place(position: Position, share: Share, deal: Deal, batch_size: int) -> Trained:
     """At the start of a pass."""
-    place = Place(share.id, position.epoch, deal.resumes, batch_size, position.cursor)
+    place = Trained(share.id, position.epoch, deal.resumes, batch_size, position.cursor)
     if deal.whole and (skip := share.wait_until_whole()) is not None and deal.shuffle:
         place.shuffle, place.skip = deal.shuffle, skip
         if not deal.resumes and deal.shuffle.dealt != position.epoch:

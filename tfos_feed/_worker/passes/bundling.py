@@ -12,7 +12,7 @@ import numpy as np
 from tfos_feed._columns import arrays
 from tfos_feed._columns.request import Request
 from tfos_feed._columns.shaping import Block, Shaper
-from tfos_feed._core import order, steps
+from tfos_feed._core import permutation, steps
 from tfos_feed._core.messages import MicroBatch, Totals
 from tfos_feed._core.nest import Path
 from tfos_feed._core.steps import Plan
@@ -20,7 +20,7 @@ from tfos_feed._worker.batches import batching, shuffling
 from tfos_feed._worker.batches.batching import Bundle
 from tfos_feed._worker.passes.position import Position
 from tfos_feed._worker.passes.share import Interrupted, Share
-from tfos_feed._worker.passes.trail import Place
+from tfos_feed._worker.passes.trail import Trained
 
 _SHUFFLE_MEMORY = 8 << 20  # At least; `queue_bytes` where that is more.
 _PATIENCE = 8 << 20
@@ -34,7 +34,7 @@ class Bundler:
     share: Share
     request: Request
     shaper: Shaper
-    place: Place | None = None  # With it, each block's last column is its rows' ids.
+    place: Trained | None = None  # With it, each block's last column is its rows' ids.
 
     def __post_init__(self) -> None:
         self._link, self._rank = self.position.link, self.position.link.rank or 0
@@ -113,7 +113,7 @@ class Bundler:
         shuffle, places = place.shuffle, range(place.skip, place.skip + sum(totals))
         if shuffle.lanes and not place.resumes:
             blocks = (
-                [*block[:-1], order.in_later_epoch(shuffle, places.stop, block[-1])] for block in blocks
+                [*block[:-1], permutation.in_later_epoch(shuffle, places.stop, block[-1])] for block in blocks
             )
         return shuffling.by_last_column(blocks, self._paths, totals[self._rank], places, self._space)
 

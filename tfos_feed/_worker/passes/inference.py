@@ -4,14 +4,14 @@ import threading
 from typing import Any
 
 from tfos_feed._columns import from_rows
-from tfos_feed._core.messages import Form
+from tfos_feed._core.messages import ColumnSpec
 from tfos_feed._wire import calls
 from tfos_feed._wire.frames import Payload
 from tfos_feed._worker.link import Link
 from tfos_feed.errors import DataError
 
 
-class Scoring:
+class ChunkToScore:
     """Results are held until the worker asks for more rows, so that a surplus fails the task it belongs to."""
 
     def __init__(self, link: Link) -> None:
@@ -38,7 +38,7 @@ class Scoring:
         self._link.tick()
         return list(rows)
 
-    def stripe(self, form: Form) -> Any:
+    def stripe(self, form: ColumnSpec) -> Any:
         """The rows that are left, as columns. They count as handed out once they are skipped."""
         if isinstance(self._rows, list):
             return from_rows.convert(self._rows[self._handed :], form)
@@ -65,7 +65,7 @@ class Scoring:
     def send_if_complete(self) -> None:
         with self._changed:
             if self._ticket is not None and len(self._results) == len(self._rows):
-                self._link.node.proxy(calls.Scoring).results(self._ticket, Payload.of(self._results))
+                self._link.node.proxy(calls.ScoringQueue).results(self._ticket, Payload.of(self._results))
                 self._ticket = None
 
     def finish(self, wait: bool) -> None:

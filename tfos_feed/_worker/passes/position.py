@@ -7,7 +7,7 @@ from typing import Any
 
 from tfos_feed._core.checkpoint import Manifest, Rest
 from tfos_feed._core.epochs import HEAD, Extent, extent
-from tfos_feed._core.messages import Deal, Form, Round, SeatState, Shuffle, Tally
+from tfos_feed._core.messages import ColumnSpec, Deal, Round, SeatState, ShuffleKey, Tally
 from tfos_feed._wire import calls
 from tfos_feed._wire.transport import LinkError
 from tfos_feed._worker.link import Link
@@ -41,7 +41,7 @@ class Position:
         self.on_micro_batch_read: Callable[[], None] | None = None  # Set while a loop makes checkpoints.
         self.counted = False
         self.batched_by: object = None  # The feed that has read this round with `batches` or `dataset`.
-        self._parked: dict[Form, tuple[Share, Tally]] = {}
+        self._parked: dict[ColumnSpec, tuple[Share, Tally]] = {}
 
     @property
     def rank(self) -> int:
@@ -126,10 +126,10 @@ class Position:
             return Deal() if self.wants_ids else None
         entropy = self.link.briefing.entropy if seed is None else int(seed)
         return Deal(
-            Shuffle(entropy, self.first_epoch if self.round.cache else self.epoch), seeded, whole=True
+            ShuffleKey(entropy, self.first_epoch if self.round.cache else self.epoch), seeded, whole=True
         )
 
-    def open(self, form: Form, batch_size: int, floor: int, reader: object) -> Share:
+    def open(self, form: ColumnSpec, batch_size: int, floor: int, reader: object) -> Share:
         """Rewinds a pass of this form that has only been looked at, or else enters the next."""
         assert self.round
         self.link.check_process()

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from tfos_feed._core import nest
 from tfos_feed._core.inbox import Item
-from tfos_feed._core.messages import Form, MicroBatch, Totals
+from tfos_feed._core.messages import ColumnSpec, MicroBatch, Totals
 from tfos_feed._wire import spool
 from tfos_feed._wire.shared_memory import Placed
 from tfos_feed._worker.link import Link
@@ -40,7 +40,12 @@ def _open(link: Link, item: Item) -> Any:
 
 class Share:
     def __init__(
-        self, link: Link, form: Form, pass_id: int, totals: Totals | None = None, kept_as: int | None = None
+        self,
+        link: Link,
+        form: ColumnSpec,
+        pass_id: int,
+        totals: Totals | None = None,
+        kept_as: int | None = None,
     ) -> None:
         self.id, self.form = pass_id, form
         self.totals, self.kept_as = totals, kept_as

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from tfos_feed._core import row_sets
-from tfos_feed._core.messages import Shuffle
+from tfos_feed._core.messages import ShuffleKey
 from tfos_feed._core.row_sets import RowSet
 
 _MOST_LOOSE_BATCHES = 4096
@@ -15,7 +15,7 @@ _MOST_AHEAD = 4096  # A loop that is further behind does not count its steps.
 
 
 @dataclass
-class Place:
+class Trained:
     """How far one worker has trained in a pass."""
 
     pass_id: int
@@ -23,7 +23,7 @@ class Place:
     resumes: bool
     batch_size: int
     cursor: int = 0  # As `Position` had it at the start of the pass.
-    shuffle: Shuffle | None = None  # Then its first `rows` say it all, after the `skip` of a checkpoint.
+    shuffle: ShuffleKey | None = None  # Then its first `rows` say it all, after the `skip` of a checkpoint.
     skip: int = 0
     rows: int = 0
     done: RowSet = field(default_factory=dict)  # Otherwise these, beyond those that it has told of before.
@@ -33,7 +33,7 @@ class Place:
 
 @dataclass
 class _Reading:
-    place: Place
+    place: Trained
     untrained: deque[np.ndarray] = field(default_factory=deque)  # Each batch's ids.
     trained: list[np.ndarray] = field(default_factory=list)
     has_ended: bool = False
@@ -60,7 +60,7 @@ class Trail:
         with self._lock:
             return any(each.has_ended and each.untrained and each.place.rows for each in self._readings)
 
-    def begin(self, place: Place | None, repeats: bool = False) -> None:
+    def begin(self, place: Trained | None, repeats: bool = False) -> None:
         """A reader has started; None if its rows have no numbers.
 
         Earlier ones count only if tf.data has run on from them. If it `repeats`, it may be whole passes ahead.
@@ -109,7 +109,7 @@ class Trail:
         with self._lock:
             self._readings, self._last = deque(r for r in self._readings if not r.has_ended), None
 
-    def tell(self) -> Place | None:
+    def tell(self) -> Trained | None:
         """As of the last step. None if that did not train on a batch with numbered rows."""
         with self._lock:
             if (reading := self._last) is None:

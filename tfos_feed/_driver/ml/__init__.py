@@ -1,1 +1,0 @@
-"""What the Spark ML stages are made of."""

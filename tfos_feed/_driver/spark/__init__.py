@@ -1,1 +1,0 @@
-"""All that talks to Spark's JVM about jobs and settings."""

@@ -1,0 +1,1 @@
+"""An estimator's fit, in the workers."""

@@ -1,0 +1,1 @@
+"""`transform`: planned on the driver, and run in Spark tasks with no cluster."""

@@ -1,0 +1,1 @@
+"""Spark, behind the `Engine` of `engine.py`."""

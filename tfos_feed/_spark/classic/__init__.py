@@ -1,0 +1,1 @@
+"""The engine for a session that has a SparkContext, and a JVM of its own."""

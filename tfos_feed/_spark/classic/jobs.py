@@ -1,0 +1,71 @@
+"""Our jobs on a SparkContext: their tags, their task slots, and what their errors mean."""
+
+import contextlib
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from tfos_feed._core.failures import Failure
+from tfos_feed._spark.classic.pinning import own_jvm_thread
+from tfos_feed._spark.engine import Jobs, Scope, SlotUse
+from tfos_feed.errors import DataError
+
+
+class ClassicJobs(Jobs):
+    def __init__(self, sc: Any) -> None:
+        self._sc = sc
+
+    def is_stopped(self) -> bool:
+        return self._sc._jsc is None
+
+    def callers_scope(self) -> Scope:
+        return self._sc._jsc.sc().getLocalProperties().clone()
+
+    @contextlib.contextmanager
+    def tagged(self, scope: Any, tag: str, description: str) -> Iterator[None]:
+        with own_jvm_thread(self._sc):
+            self._sc._jsc.sc().setLocalProperties(scope.clone())
+            self._sc.addJobTag(tag)
+            self._sc.setJobDescription(description)
+            yield
+
+    def cancel(self, tag: str) -> None:
+        with contextlib.suppress(Exception):  # The JVM may be going down.
+            self._sc.cancelJobsWithTag(tag)
+
+    def slot_use(self, tag: str) -> SlotUse:
+        try:
+            queue = self._sc._jsc.sc().taskScheduler().rootPool().getSortedTaskSetQueue()
+            count = queue.size()
+            if count < 2:
+                return SlotUse(set(), queue.apply(0).runningTasks() if count else 0)
+            stages = [(stage, stage.runningTasks()) for stage in map(queue.apply, range(count))]
+            starved = {stage.stageId() for stage, tasks in stages if not (tasks or stage.isZombie())}
+            return SlotUse(starved, sum(tasks for stage, tasks in stages if tag in _tags_of(stage)))
+        except Exception:
+            return SlotUse({-1}, 0)  # To give way is never wrong, only slower.
+
+    def fail_a_task(self, cause: str) -> None:
+        from tfos_feed._feeder.training import fail_with
+
+        self._sc.parallelize([cause], 1).foreach(fail_with)
+
+    def failure_of(self, error: Exception) -> Failure:
+        if isinstance(error, DataError):
+            return Failure("data", str(error))
+        broken = raised_in_a_task(error, "tfos_feed._wire.transport.LinkError")
+        if broken is not None:
+            return Failure("link", f"A feed task could not reach the cluster: {broken}.", original=error)
+        return Failure("spark", "A Spark job failed.", original=error)
+
+
+def raised_in_a_task(error: Exception, kind: str) -> str | None:
+    """The message of an exception of that class. Spark keeps only the text of what a task has raised."""
+    with contextlib.suppress(Exception):  # Py4J asks the JVM for the text, and that may be gone.
+        found = re.search(rf"^{re.escape(kind)}: (.*)", str(error), re.MULTILINE)
+        return found[1] if found else None
+    return None
+
+
+def _tags_of(stage: Any) -> str:
+    return str(stage.taskSet().properties().getProperty("spark.job.tags", ""))

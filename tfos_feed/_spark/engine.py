@@ -1,0 +1,151 @@
+"""All that the driver knows of Spark. `engines.py` picks the implementation for a session.
+
+DataFrames are used through Spark's public API wherever they are needed. What takes a SparkContext or the JVM is here.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+
+from tfos_feed._core.failures import Failure
+from tfos_feed._spark.files import Storage
+from tfos_feed._spark.inputs import Rows, Stream
+from tfos_feed.errors import DataError
+
+if TYPE_CHECKING:
+    from pyspark.sql import Column, DataFrame, SparkSession
+
+Scope = object  # A thread's scheduler pool and job group, which apply to the jobs that we start for it.
+
+
+@dataclass(frozen=True)
+class Deployment:
+    """What Spark's settings say of the cluster."""
+
+    is_on_one_host: bool
+    has_one_jvm: bool
+    is_dynamic: bool  # Executors come and go with the tasks that wait.
+    allocation_ratio: float  # Of the executors that those tasks would fill, the share that Spark asks for.
+    releases_cached_executors: bool
+    executor_cores: int | None  # None where an executor has the whole host.
+    gpus_per_executor: int  # These two are 0 where Spark does not hand GPUs out.
+    gpus_per_task: int
+    environment: Mapping[str, str] = field(repr=False)  # Of the executors.
+    default_fs: str
+
+
+class DriverHosts(NamedTuple):
+    bound: str = "127.0.0.1"  # To listen on.
+    given: str = "127.0.0.1"  # To the executors.
+
+
+class SlotUse(NamedTuple):
+    starved_stages: set[int]  # Of anyone's jobs: they have tasks to run, and none is running.
+    own_tasks: int  # That are running.
+
+
+class Jobs(Protocol):
+    """How our jobs run. Each has a thread of its own, and a tag that no other job has."""
+
+    def is_stopped(self) -> bool: ...
+
+    def callers_scope(self) -> Scope: ...
+
+    def tagged(self, scope: Scope, tag: str, description: str) -> contextlib.AbstractContextManager[None]:
+        """Around a job, in its thread."""
+
+    def cancel(self, tag: str) -> None: ...
+
+    def slot_use(self, tag: str) -> SlotUse: ...
+
+    def fail_a_task(self, cause: str) -> None:
+        """Runs one that raises this."""
+
+    def failure_of(self, error: Exception) -> Failure:
+        """What a job's error means for the cluster."""
+
+
+class Executors(Protocol):
+    def live(self) -> int: ...
+
+    def asked_for(self) -> int:
+        """How many the application has asked for, or may ask for, as far as its settings tell."""
+
+    def task_slots(self) -> int: ...
+
+    def slots_each(self) -> int: ...
+
+    def gpus(self) -> dict[str, tuple[str, ...]]:
+        """The addresses that Spark has given each one, by its id."""
+
+
+class Tasks(Protocol):
+    def run(self) -> list[Any]:
+        """All that they have yielded."""
+
+    def release(self) -> None:
+        """Spark may take their executors away again."""
+
+
+class Engine(Protocol):
+    @property
+    def application(self) -> object:
+        """The same for all sessions that share their executors."""
+
+    @property
+    def deployment(self) -> Deployment: ...
+
+    @property
+    def jobs(self) -> Jobs: ...
+
+    @property
+    def executors(self) -> Executors: ...
+
+    @property
+    def storage(self) -> Storage: ...
+
+    # Starting nodes.
+
+    def driver_hosts(self) -> DriverHosts: ...
+
+    def tasks(
+        self, count: int, function: Callable[[Any], Iterable[Any]], keep_executors: bool = False
+    ) -> Tasks: ...
+
+    def broadcast(self, value: object) -> Any:
+        """Its `value` can be read in a task."""
+
+    def take_broadcasts(self) -> dict[int, Any]:
+        """Those that have been pickled since the last call, by id."""
+
+    def files_folder(self) -> str | None:
+        """Where the driver has the files that were shipped with the application."""
+
+    def on_exit(self) -> Callable[[BaseException], None]:
+        """A function that tells the cluster manager of the error that ends the driver, as the last thing."""
+
+    # Rows.
+
+    def rows(self, data: object, argument: str) -> Rows:
+        """Raises TypeError, naming the argument, for what is no RDD or DataFrame."""
+
+    def stream(self, data: object, offsets_folder: str | None) -> Stream: ...
+
+    def matching_paths(self, patterns: str) -> list[str]:
+        """The full paths that globs stand for, with commas between them. A path that exists stands for itself."""
+
+    def whole_files(self, paths: list[str], total_bytes: int) -> Any:
+        """An RDD of the path and content of each of these files, and of those in these folders at any depth."""
+
+    def session(self) -> "SparkSession":
+        """The one that was given, or else the one that `df.write` would most likely use."""
+
+    def column_at(self, frame: "DataFrame", position: int) -> "Column":
+        """Whatever its name is, and however many columns have it."""
+
+    def with_columns_as_before(self, frame: "DataFrame", before: "DataFrame") -> "DataFrame":
+        """`frame` starts with copies of the columns of `before`, which become those very columns again."""
+
+    def data_error_in(self, error: Exception) -> DataError | None:
+        """The one that a task has raised, if that is why its job has failed."""

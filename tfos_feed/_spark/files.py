@@ -1,0 +1,95 @@
+"""Files, wherever they are. An engine extends these two classes to Spark's file systems."""
+
+import contextlib
+import os
+import shutil
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from tfos_feed._wire.file_client import pieces_of
+
+
+@dataclass(frozen=True)
+class Entry:
+    name: str
+    is_folder: bool
+    size: int
+    modified: int
+
+
+class ChecksumError(OSError):
+    """The file system says that a file's bytes are not those that were written."""
+
+
+class LocalFiles:
+    """The driver's own disk, without Hadoop's checksum files. Paths are "file:" and an absolute path."""
+
+    def stat(self, path: str) -> Entry | None:
+        try:
+            found = os.stat(local := _local(path))
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        return Entry(os.path.basename(local), os.path.isdir(local), found.st_size, found.st_mtime_ns)
+
+    def list(self, path: str) -> list[Entry]:
+        names = [
+            n for n in sorted(os.listdir(_local(path))) if not (n.startswith(".") and n.endswith(".crc"))
+        ]
+        return [entry for name in names if (entry := self.stat(f"{path}/{name}"))]
+
+    def make_folder(self, path: str) -> None:
+        os.makedirs(_local(path), exist_ok=True)
+
+    def delete(self, path: str) -> None:
+        if os.path.isdir(local := _local(path)):
+            shutil.rmtree(local)
+        elif os.path.exists(local):
+            os.remove(local)
+
+    def rename(self, source: str, target: str) -> None:
+        os.rename(_local(source), _local(target))
+        folder, name = os.path.split(target)
+        self.delete(f"{folder}/.{name}.crc")  # Hadoop's checksum of what was there before.
+
+    @contextlib.contextmanager
+    def writer(self, path: str) -> Iterator[Callable[[Any], object]]:
+        with open(_local(path), "wb") as file:
+            yield file.write
+
+    def read(self, path: str) -> Iterator[bytes]:
+        return pieces_of(_local(path))
+
+
+def _local(path: str) -> str:
+    return path.removeprefix("file:")
+
+
+class Storage:
+    """Without an engine, there is only the driver's own disk."""
+
+    @property
+    def application_attempt(self) -> tuple[str, str] | None:
+        """The application's id and its attempt's, where the cluster manager starts a failed driver again."""
+        return None
+
+    def resolve(self, uri: str) -> tuple[LocalFiles, str]:
+        """The file system and the full path, as Spark would resolve it."""
+        if "://" in uri and not uri.startswith("file:"):
+            raise OSError(f"{uri}: without a Spark context, only local paths work")
+        return LocalFiles(), "file:" + os.path.abspath(uri.removeprefix("file:").removeprefix("//"))
+
+    def walk(self, uri: str) -> list[tuple[str, Entry]]:
+        """The file or folder itself, under the name "", and all that is in it, parents first."""
+        files, root = self.resolve(uri)
+        top = files.stat(root)
+        if top is None:
+            raise FileNotFoundError(f"There is no file or folder {root}.")
+        found = [("", top)]
+        for relative, entry in found:
+            if entry.is_folder:
+                found += [(f"{relative}/{inner.name}", inner) for inner in files.list(root + relative)]
+        return found
+
+    def warn_if_lost_with_driver(self, path: str) -> None:
+        """Of a full path that is about to be written to."""

@@ -1,1 +1,0 @@
-"""Spark tasks that need no cluster."""

@@ -1,0 +1,1 @@
+"""The framework: the strategy and its collectives, tensors, and the dataset."""

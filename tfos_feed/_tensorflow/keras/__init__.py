@@ -1,0 +1,1 @@
+"""Keras under our strategy: the step, callbacks and `adapt`. Every patch of Keras is in `patches.py`."""

@@ -1,0 +1,1 @@
+"""What only TensorFlowOnSpark's programs use."""

@@ -1,1 +1,0 @@
-"""Keras and `tf.distribute` in a worker."""

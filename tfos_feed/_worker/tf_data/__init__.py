@@ -1,1 +1,0 @@
-"""Batches as a `tf.data.Dataset`."""
