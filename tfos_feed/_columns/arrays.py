@@ -3,6 +3,8 @@
 In a NumPy array, numbers that fit no dtype are objects, and so are strings and bytes that came as objects.
 """
 
+from __future__ import annotations
+
 from collections.abc import Callable, Sequence
 from itertools import pairwise
 from typing import Any
@@ -13,10 +15,15 @@ from tfos_feed._columns import casts, compiled
 from tfos_feed._columns.layouts import (
     OBJECT,
     Column,
+    Dense,
     Gaps,
     Ragged,
     Sparse,
     Text,
+    Unfilled,
+    are_all,
+    as_array,
+    as_dense,
     buffers_of,
     compiled_for,
     offsets_for,
@@ -29,32 +36,28 @@ from tfos_feed._core.nest import Path
 from tfos_feed.errors import DataError
 
 
-def is_ragged(column: Column) -> bool:
-    return type(column) is Ragged
-
-
 def holds_arrays(column: Column) -> bool:
-    return column.ndim > 1 or is_ragged(column) or _is_opaque(column)
+    return column.ndim > 1 or isinstance(column, Ragged) or _is_opaque(column)
 
 
 def _is_opaque(column: Column) -> bool:
     """Arrays that differ in rank, such as grey and coloured images, can only be kept as objects."""
-    return type(column) is np.ndarray and column.size > 0 and type(column.flat[0]) is np.ndarray
+    return isinstance(column, np.ndarray) and column.size > 0 and type(column.flat[0]) is np.ndarray
 
 
-def innermost(column: Column) -> Column:
-    while is_ragged(column):
+def innermost(column: Column) -> Dense | Sparse:
+    while isinstance(column, Ragged):
         column = column.items
     return column
 
 
 def is_text(column: Column) -> bool:
-    if type(column) is not np.ndarray:
-        return type(column) is Text
+    if not isinstance(column, np.ndarray):
+        return isinstance(column, Text)
     return column.dtype == OBJECT and column.size > 0 and isinstance(column.flat[0], str | bytes)
 
 
-def kind_of(column: Column) -> tuple[Any, ...]:
+def kind_of(column: Unfilled) -> tuple[object, ...]:
     """Equal for columns that can be joined as they are."""
     match column:
         case np.ndarray():
@@ -71,7 +74,7 @@ def kind_of(column: Column) -> tuple[Any, ...]:
 
 def example(column: Column) -> Column:
     """One small row of the same kind, with an item in it if the column has any."""
-    if not is_ragged(column):
+    if not isinstance(column, Ragged):
         return column[:1].copy()
     items = example(column.items)
     return Ragged(np.array([0, len(items)]), items)
@@ -87,13 +90,27 @@ def own(column: Column) -> Column:
             return Text.of("string", offsets.copy(), data.copy(), column.shape)
         case Text():  # Binary values are mostly large, and then an object for each costs less than another copy.
             return column.objects() if column.size else column.copy()
-        case Ragged() | Sparse() | Gaps():
-            return type(column)(*(own(getattr(column, name)) for name in column.__slots__))
-    return None
+        case Ragged():
+            return _own_ragged(column)
+    return Sparse(owned(column.sizes), _own_ragged(column.indices), _own_ragged(column.values))
+
+
+def _own_ragged(column: Ragged) -> Ragged:
+    return Ragged(owned(column.offsets), own(column.items))
+
+
+def own_unfilled(column: Unfilled) -> Unfilled:
+    if not isinstance(column, Gaps):
+        return own(column)
+    return Gaps(owned(column.places), None if column.present is None else own(column.present))
 
 
 def on_items(function: Callable[[Column], Column], column: Column) -> Column:
-    return Ragged(column.offsets, on_items(function, column.items)) if is_ragged(column) else function(column)
+    return (
+        Ragged(column.offsets, on_items(function, column.items))
+        if isinstance(column, Ragged)
+        else function(column)
+    )
 
 
 def as_ragged(column: Column) -> Column:
@@ -105,16 +122,16 @@ def as_ragged(column: Column) -> Column:
 
 def unnest(column: Column) -> tuple[np.ndarray, Column]:
     """Takes the outermost list off each row: its lengths, and one column of all its items."""
-    if is_ragged(column):
+    if isinstance(column, Ragged):
         return column.lengths, column.items
     column = dense(column)
-    if is_ragged(column):
+    if isinstance(column, Ragged):
         return unnest(column)
     rows, length, *rest = column.shape
     return np.full(rows, length, np.int64), column.reshape(rows * length, *rest)
 
 
-def renest(items: Column, lengths: np.ndarray) -> Column:
+def renest(items: Column, lengths: np.ndarray) -> Dense | Ragged:
     """The reverse of `unnest`. Rows of one length give a dense column, unless they are empty."""
     width = int(lengths[0]) if len(lengths) else 0
     if isinstance(items, np.ndarray | Text) and (width or not len(lengths)) and (lengths == width).all():
@@ -124,15 +141,15 @@ def renest(items: Column, lengths: np.ndarray) -> Column:
 
 def regular(column: Column) -> Column:
     """Dense as far as its lengths allow."""
-    return renest(regular(column.items), column.lengths) if is_ragged(column) else column
+    return renest(regular(column.items), column.lengths) if isinstance(column, Ragged) else column
 
 
-def dense(column: Column) -> Column:
+def dense(column: Column) -> Dense | Ragged:
     """With the zeros of its sparse vectors."""
-    if is_ragged(column):
+    if isinstance(column, Ragged):
         items = dense(column.items)
         return column if items is column.items else renest(items, column.lengths)
-    if type(column) is not Sparse:
+    if not isinstance(column, Sparse):
         return column
     starts = offsets_for(column.sizes)
     values = np.zeros(starts[-1], column.values.items.dtype)
@@ -144,39 +161,45 @@ def concat(parts: Sequence[Column], path: Path) -> Column:
     parts = [part for part in parts if len(part)] or parts[:1]
     if len(parts) == 1:
         return parts[0]
+    if are_all(parts, Sparse):
+        sizes = np.concatenate([part.sizes for part in parts])
+        indices = _concat_ragged([part.indices for part in parts], path)
+        return Sparse(sizes, indices, _concat_ragged([part.values for part in parts], path))
     kinds = set(map(type, parts))
-    if kinds == {Gaps}:
-        return _concat_gaps(parts, path)
-    if kinds == {Sparse}:
-        return Sparse(*(concat([getattr(p, name) for p in parts], path) for name in Sparse.__slots__))
     if Sparse in kinds:
         return concat(list(map(dense, parts)), path)
-    if Ragged not in kinds and len({part.shape[1:] for part in parts}) == 1:
-        return Text.join(parts) if kinds == {Text} else np.concatenate(casts.unify(list(map(plain, parts))))
+    if Ragged not in kinds and len({as_dense(part).shape[1:] for part in parts}) == 1:
+        if are_all(parts, Text):
+            return Text.join(parts)
+        return np.concatenate(casts.unify(list(map(plain, parts))))
     if not all(map(holds_arrays, parts)):
         raise DataError(f"{nest.label(path)} holds single values in some rows and arrays in others.")
     if len({_rank(part) for part in parts if len(innermost(part))}) > 1 or any(map(_is_opaque, parts)):
         return np.concatenate([plain(as_ragged(part)) for part in parts])
+    return _concat_ragged(parts, path)
+
+
+def _concat_ragged(parts: Sequence[Column], path: Path) -> Ragged:
     lengths, items = zip(*map(unnest, parts), strict=True)
     return Ragged.of(concat(items, path), np.concatenate(lengths))
 
 
-def _concat_gaps(parts: Sequence[Gaps], path: Path) -> Gaps:
-    if parts[0].present is None:
+def concat_gaps(parts: Sequence[Gaps], path: Path) -> Gaps:
+    """All or none of them have rows that are present."""
+    present = [part.present for part in parts if part.present is not None]
+    if not present:
         return Gaps(np.concatenate([part.places for part in parts]), None)
-    present = [part.present for part in parts]
-    starts = np.cumsum([0, *map(len, present)])  # type: ignore[arg-type]
+    starts = np.cumsum([0, *map(len, present)])
     places = [np.where(p.places < 0, -1, p.places + start) for p, start in zip(parts, starts, strict=False)]
     return Gaps(np.concatenate(places), concat(present, path))
 
 
 def _rank(column: Column) -> int:
-    return 1 + _rank(column.items) if is_ragged(column) else column.ndim
+    return 1 + _rank(column.items) if isinstance(column, Ragged) else column.ndim
 
 
-def truncate(column: Column, count: int) -> Column:
+def truncate(column: Ragged, count: int) -> Ragged:
     """The first items of each array, or with a negative count the last."""
-    column = as_ragged(column)
     if column.lengths.max(initial=0) <= abs(count):
         return column
     lengths = np.minimum(column.lengths, abs(count))
@@ -189,13 +212,14 @@ def pad(column: Column, length: int | bool | None, path: Path) -> Column:
     if not length:
         return column
     lengths, items = unnest(column)
-    return pad_items(pad(items, True, path) if is_ragged(items) else items, lengths, length, path)
+    items = pad(items, True, path) if isinstance(items, Ragged) else items
+    return pad_items(as_dense(items), lengths, length, path)
 
 
-def pad_items(items: Column, lengths: np.ndarray, length: int | bool, path: Path) -> Column:
-    if type(items) is Text:  # The bytes stay as they are, between more offsets.
+def pad_items(items: Dense, lengths: np.ndarray, length: int | bool, path: Path) -> Dense:
+    if isinstance(items, Text):  # The bytes stay as they are, between more offsets.
         offsets, data = buffers_of(items.array)
-        sizes = pad_items(np.diff(offsets).reshape(items.shape), lengths, length, path)
+        sizes = as_array(pad_items(np.diff(offsets).reshape(items.shape), lengths, length, path))
         return Text.of(items.kind, offsets_for(sizes), data, sizes.shape)
     longest = int(lengths.max(initial=0))
     width = longest if length is True else length
@@ -219,18 +243,18 @@ def pad_items(items: Column, lengths: np.ndarray, length: int | bool, path: Path
 
 def plain(column: Column) -> Any:
     """As `batches` hands it out. Only here is an object made for each row."""
-    if type(column) is Text:
+    if isinstance(column, Text):
         return column.objects()
-    if type(column) is Sparse:
+    if isinstance(column, Sparse):
         from scipy.sparse import csr_array
 
         parts = column.values.items, column.indices.items, column.indices.offsets.astype(np.int32)
         return csr_array(parts, (len(column), int(column.sizes[0])))
-    if type(column) is not Ragged:
+    if not isinstance(column, Ragged):
         return column
-    if is_ragged(items := column.items):
+    if isinstance(items := column.items, Ragged):
         return casts.objects([plain(regular(items[a:b])) for a, b in pairwise(column.offsets.tolist())])
     items = plain(items)
-    if compiled.speedups and type(items) is np.ndarray:
+    if compiled.speedups and isinstance(items, np.ndarray):
         return compiled.speedups.views(items, np.ascontiguousarray(column.offsets))
     return casts.objects([items[a:b] for a, b in pairwise(column.offsets.tolist())])

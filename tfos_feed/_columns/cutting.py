@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from tfos_feed._columns import arrays, compiled
-from tfos_feed._columns.layouts import Column, Ragged, Sparse, Text, owned
+from tfos_feed._columns.layouts import Column, Ragged, Sparse, Text, as_array, owned
 from tfos_feed._core.nest import Path
 
 
@@ -26,7 +26,7 @@ def batches(column: Column, count: int, pad: int | bool | None, path: Path) -> I
         case np.ndarray():
             return iter(owned(column).reshape(count, size, *column.shape[1:]))
         case Ragged(items=np.ndarray()) if compiled.speedups:
-            items = owned(column.items)
+            items = owned(as_array(column.items))
             return (compiled.speedups.views(items, column.offsets[at : at + size + 1]) for at in starts)
         case Sparse():
             return _matrices(column, size)
@@ -35,7 +35,7 @@ def batches(column: Column, count: int, pad: int | bool | None, path: Path) -> I
 
 
 def is_binary(column: Column) -> bool:
-    return type(column) is Text and column.ndim == 1 and column.kind == "binary"
+    return isinstance(column, Text) and column.ndim == 1 and column.kind == "binary"
 
 
 def _matrices(column: Sparse, size: int) -> Iterator[Any]:

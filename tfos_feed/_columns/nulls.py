@@ -1,20 +1,22 @@
 """What becomes of nulls."""
 
+from __future__ import annotations
+
 import datetime
 from typing import Any
 
 import numpy as np
 
 from tfos_feed._columns import arrays, casts, vectors
-from tfos_feed._columns.layouts import OBJECT, Column, Gaps, Ragged, Sparse, Text
+from tfos_feed._columns.layouts import OBJECT, Column, Gaps, Ragged, Sparse, Text, Unfilled, as_dense
 from tfos_feed._core import nest
 from tfos_feed._core.advice import Cure, SetOption
 from tfos_feed._core.messages import Rules
-from tfos_feed._core.nest import Path
+from tfos_feed._core.nest import Nest, Path
 from tfos_feed.errors import DataError
 
 
-def with_nulls(present: Column | None, null: np.ndarray, rules: Rules, path: Path) -> Column:
+def with_nulls(present: Unfilled | None, null: np.ndarray, rules: Rules, path: Path) -> Unfilled:
     """The rows of `present` where `null` is not set. Single values are filled in here, and arrays in the worker."""
     fill = nest.option_for(rules.fill, path)
     if fill is None and not nest.names_a_field_of(rules.fill, path):
@@ -26,10 +28,10 @@ def with_nulls(present: Column | None, null: np.ndarray, rules: Rules, path: Pat
     return gaps if present is None or arrays.holds_arrays(present) else filled(gaps, fill, present, path)
 
 
-def in_lists(items: Any, lengths: np.ndarray, rules: Rules, path: Path) -> Any:
+def in_lists(items: Nest, lengths: np.ndarray, rules: Rules, path: Path) -> Nest:
     """A nest of columns as the items of lists. A null among them is filled like the others in its chunk."""
 
-    def listed(at: Path, leaf: Column) -> Column:
+    def listed(at: Path, leaf: Unfilled) -> Column:
         if isinstance(leaf, Gaps):
             like = leaf.present
             if like is not None and (nest.option_for(rules.varying, at) or not len(like)):
@@ -50,11 +52,11 @@ def filled(gaps: Gaps, fill: Any, like: Column | None, path: Path) -> Column:
 def without_nan(items: Column, fill: Any) -> Column:
     """As in Spark's `fillna`, a number fills NaN too. A whole row as the fill gives its value at that place."""
     if isinstance(items, Sparse):
-        values = arrays.on_items(lambda each: without_nan(each, fill), items.values)
-        return Sparse(items.sizes, items.indices, values)
+        return items.with_values(without_nan(items.values.items, fill))
+    if not isinstance(items, np.ndarray) or items.dtype.kind != "f":
+        return items
     value = np.asarray(fill)
-    is_float = isinstance(items, np.ndarray) and items.dtype.kind == "f"
-    if not (is_float and value.dtype.kind in "iuf" and value.shape in ((), items.shape[1:])):
+    if value.dtype.kind not in "iuf" or value.shape not in ((), items.shape[1:]):
         return items
     is_nan = np.isnan(items)
     return np.where(is_nan, value.astype(items.dtype), items) if is_nan.any() else items
@@ -73,10 +75,12 @@ def _filler(fill: Any, like: Column | None, path: Path) -> Column:
         return value[np.newaxis]
     if isinstance(like, Sparse):
         row = _filler(fill, arrays.dense(like[:1]), path)
-        return vectors.of_dense(row) if row.ndim == 2 and row.dtype != OBJECT else row
-    if arrays.is_ragged(like) and not (value.ndim and value.size):
+        if isinstance(row, np.ndarray) and row.ndim == 2 and row.dtype != OBJECT:
+            return vectors.of_dense(row)
+        return row
+    if isinstance(like, Ragged) and not (value.ndim and value.size):
         return Ragged(np.zeros(2, np.int64), like.items[:0])
-    items = arrays.innermost(like)
+    items = as_dense(arrays.innermost(arrays.dense(like)))
     text = arrays.is_text(items) or (items.dtype == OBJECT and not items.size)
     if items.dtype.kind in "mM" and value.dtype.kind in "iu":
         value = value.astype(items.dtype)
@@ -87,7 +91,7 @@ def _filler(fill: Any, like: Column | None, path: Path) -> Column:
         )
     fitted = casts.exactly(value, items.dtype, rounding=True)
     value = value if fitted is None else fitted
-    row = (value if value.ndim else np.broadcast_to(value, like.shape[1:]))[np.newaxis]
+    row = (value if value.ndim else np.broadcast_to(value, items.shape[1:]))[np.newaxis]
     return Text.of_objects(items.kind, row) if isinstance(items, Text) else row
 
 

@@ -1,5 +1,7 @@
 """From a stripe's columns to what was asked for: cast, chosen, stacked and padded."""
 
+from __future__ import annotations
+
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -9,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from tfos_feed._columns import arrays, casts, cutting, sizes
-from tfos_feed._columns.layouts import Column, Gaps, Sparse, Text
+from tfos_feed._columns.layouts import Column, Dense, Gaps, Ragged, Sparse, Text, Unfilled, are_all, as_dense
 from tfos_feed._columns.request import Declared, Request
 from tfos_feed._columns.steady import SteadyColumn, shows_items
 from tfos_feed._core import nest
@@ -31,7 +33,7 @@ class _Leaf:
 
 class Shaper:
     def __init__(
-        self, request: Request, warn: Callable[[str], None] = lambda _: None, like: "Shaper | None" = None
+        self, request: Request, warn: Callable[[str], None] = lambda _: None, like: Shaper | None = None
     ) -> None:
         """With `like`, the columns come in that one's order, whichever row is first."""
         self._request, self.warn = request, warn
@@ -44,7 +46,7 @@ class Shaper:
     def blocks(self, stripes: Iterable[Any], patience: int = 0) -> Iterator[Block]:
         """While a column has shown only nulls and empty arrays, up to `patience` bytes wait for one that tells."""
         stripes, held, nbytes = iter(stripes), [], 0
-        telling: dict[Path, Column] = {}
+        telling: dict[Path, Unfilled] = {}
         for stripe in stripes:
             held.append(stripe)
             found = dict(nest.leaves(stripe))
@@ -56,7 +58,8 @@ class Shaper:
                 break
         for path, column in nest.leaves(held[0]) if len(held) > 1 else ():
             if path in telling and not shows_items(column):
-                present = getattr(telling[path], "present", telling[path])
+                present = _present(telling[path])
+                assert present is not None
                 self._column(path).conform(arrays.example(present))
         telling.clear()
         for stripe in itertools.chain((held.pop(0) for _ in range(len(held))), stripes):
@@ -117,16 +120,16 @@ class Shaper:
             self._columns[path] = SteadyColumn(self._request, path, self.warn)
         return self._columns[path]
 
-    def _check_options(self, found: dict[Path, Column]) -> None:
+    def _check_options(self, found: dict[Path, Unfilled]) -> None:
         contents = {path: _content(column) for path, column in found.items()}
         check_demands(self._request.form("train"), contents)
         for path, content in contents.items():
             if content and not content.arrays and len(path) == 1 and self._request.names_as_varying(path):
                 self.warn(f"{nest.label(path)} holds no arrays, so pad and 'ragged' do nothing to it.")
 
-    def _with_fields(self, found: dict[Path, Column], expected: list[Path]) -> dict[Path, Column]:
+    def _with_fields(self, found: dict[Path, Unfilled], expected: list[Path]) -> dict[Path, Unfilled]:
         """A struct that is null in all of a chunk's rows, or a list of them that is empty, shows no fields."""
-        spread: dict[Path, Column] = {}
+        spread: dict[Path, Unfilled] = {}
         below: dict[Path, list[Path]] = {}
         for path in expected:
             for length in range(len(path) + 1):
@@ -155,7 +158,7 @@ class Shaper:
         return whole[wanted]
 
     def _stack(self, leaves: list[_Leaf], names: list[Any]) -> _Leaf:
-        parts = []
+        parts: list[Dense] = []
         for leaf in leaves:
             if isinstance(leaf.column, Sparse):
                 raise DataError(
@@ -164,33 +167,37 @@ class Shaper:
                 )
             length = self._pad_for(leaf)
             column = leaf.column if length is True else arrays.pad(leaf.column, length, leaf.path)
-            if arrays.is_ragged(column):
+            if isinstance(column, Ragged):
                 raise DataError(
                     f"{nest.label(leaf.path)} has arrays of unequal length, so it cannot be stacked into a matrix.",
                     Cure("Give {}.", SetOption("pad", leaf.path, "length")),
                 )
-            parts.append(column.reshape(len(column), -1))
+            parts.append(as_dense(column).reshape(len(column), -1))
         path = (*leaves[0].path, "...")
-        if all(isinstance(part, Text) and part.kind == "string" for part in parts):
+        if are_all(parts, Text) and all(part.kind == "string" for part in parts):
             ends = np.cumsum([part.size for part in parts])
             order = [np.arange(e - p.size, e).reshape(p.shape) for p, e in zip(parts, ends, strict=True)]
             flat = Text.join([part.reshape(-1) for part in parts])
             return _Leaf(path, flat[np.concatenate(order, axis=1).ravel()].reshape(len(parts[0]), -1))
-        parts = casts.unify(list(map(arrays.plain, parts)))
-        if parts[0].dtype == object and not all(map(arrays.is_text, parts)):
+        unified = casts.unify(list(map(arrays.plain, parts)))
+        if unified[0].dtype == object and not all(map(arrays.is_text, unified)):
             raise DataError(
                 f"No one dtype holds all values of the columns {names}.",
                 Cure("Declare one with {}, or pick them apart.", SetOption("dtypes")),
             )
-        return _Leaf(path, np.concatenate(parts, axis=1))
+        return _Leaf(path, np.concatenate(unified, axis=1))
 
     def _pad_for(self, leaf: _Leaf) -> Any:
         applies = arrays.holds_arrays(leaf.column) and not isinstance(leaf.column, Sparse)
         return nest.option_for(self._request.pad, leaf.path) if applies else None
 
 
-def _content(column: Column) -> Content | None:
-    column = column.present if isinstance(column, Gaps) else column
+def _present(column: Unfilled) -> Column | None:
+    return column.present if isinstance(column, Gaps) else column
+
+
+def _content(sent: Unfilled) -> Content | None:
+    column = _present(sent)
     if column is None:
         return None
     return Content(

@@ -1,12 +1,13 @@
 """One column over a pass: filled, cut and cast, in a type and shape that change only when a value needs it."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Mapping
-from typing import Any
 
 import numpy as np
 
 from tfos_feed._columns import arrays, casts, nulls, vectors
-from tfos_feed._columns.layouts import OBJECT, Column, Gaps, Ragged, Sparse
+from tfos_feed._columns.layouts import OBJECT, Column, Dense, Gaps, Ragged, Sparse, Unfilled
 from tfos_feed._columns.request import Declared, Request
 from tfos_feed._core import nest
 from tfos_feed._core.advice import Cure, SetOption
@@ -16,10 +17,10 @@ from tfos_feed.errors import DataError
 _WIDE = 10_000  # Values in a vector.
 
 
-def shows_items(column: Column) -> bool:
+def shows_items(column: Unfilled) -> bool:
     """Nulls and empty arrays do not tell all of a column's shape."""
-    column = column.present if isinstance(column, Gaps) else column
-    return column is not None and len(arrays.innermost(column)) > 0
+    present = column.present if isinstance(column, Gaps) else column
+    return present is not None and len(arrays.innermost(present)) > 0
 
 
 class SteadyColumn:
@@ -31,7 +32,7 @@ class SteadyColumn:
         self._like: Column | None = None  # A row of what has been handed out.
         self._nulls_were: str | None = None  # What nulls were made, where the rows so far had to decide.
 
-    def growth(self, column: Column) -> float:
+    def growth(self, column: Unfilled) -> float:
         """The bytes that a row may grow to. Nulls and zeros take no room on their way."""
         if isinstance(column, Gaps):
             like = column.present if shows_items(column) else self._like
@@ -43,8 +44,8 @@ class SteadyColumn:
             return 0
         return 8 * int(items.sizes.max(initial=0)) if items is column else np.inf
 
-    def conform(self, column: Column) -> Column:
-        if type(column) is not np.ndarray:
+    def conform(self, column: Unfilled) -> Column:
+        if not isinstance(column, np.ndarray):
             column = self._filled(column) if isinstance(column, Gaps) else self._seen(self._expanded(column))
         else:
             self._seen(column)
@@ -52,6 +53,11 @@ class SteadyColumn:
             if self._declared.ragged or self._truncate:
                 column = arrays.as_ragged(column)
             if self._truncate:
+                if not isinstance(column, Ragged):
+                    raise DataError(
+                        f"{nest.label(self._path)} holds arrays that differ in their number of axes, so it "
+                        "cannot be truncated."
+                    )
                 column = arrays.truncate(column, self._truncate)
         if self._fill is not None:
             column = arrays.on_items(lambda items: nulls.without_nan(items, self._fill), column)
@@ -68,7 +74,7 @@ class SteadyColumn:
                 self._like = arrays.example(column)
         elif not shows_items(like):
             self._like = arrays.example(column)
-        if self._nulls_were == "arrays of their neighbours' length" and arrays.is_ragged(column):
+        if self._nulls_were == "arrays of their neighbours' length" and isinstance(column, Ragged):
             raise self._misfilled("later rows differ in length")
         return column
 
@@ -97,14 +103,14 @@ class SteadyColumn:
         path, like = self._path, self._like
         present = None if gaps.present is None else self._seen(self._expanded(gaps.present))
         if present is not None and (len(present) or like is None):
-            differs = like is not None and arrays.kind_of(like)[1] != arrays.kind_of(present)[1]
             varies = (
-                differs
+                like is not None
+                and arrays.kind_of(like)[1] != arrays.kind_of(present)[1]
                 and not isinstance(present, Sparse)
                 and arrays.holds_arrays(like)
                 and shows_items(like)
             )
-            like = arrays.as_ragged(present) if varies or arrays.is_ragged(like) else present
+            like = arrays.as_ragged(present) if varies or isinstance(like, Ragged) else present
         if like is None and self._declared.sparse and isinstance(self._request.dtypes, Mapping):
             like = vectors.of_dense(np.empty((0, 0)))
         if self._fill is not None and np.ndim(self._fill) == 0:
@@ -146,7 +152,7 @@ class SteadyColumn:
                 "sparse matrix holds."
             )
 
-    def _check_family(self, before: Column, items: Column) -> None:
+    def _check_family(self, before: Dense | Sparse, items: Dense | Sparse) -> None:
         """Neither text nor times may turn into numbers."""
         if isinstance(before, Sparse) or isinstance(items, Sparse) or not (before.size and items.size):
             return
@@ -157,7 +163,7 @@ class SteadyColumn:
                 f"{nest.label(self._path)} mixes {shown!r} and {second!r}. Check its values, and fill_null."
             )
 
-    def _family(self, value: Any) -> str:
+    def _family(self, value: object) -> str:
         if isinstance(value, np.datetime64 | np.timedelta64) and self._declared.dtype is None:
             return "time"
         return "text" if isinstance(value, str | bytes) else "number"
@@ -166,7 +172,7 @@ class SteadyColumn:
         dtype = self._declared.dtype
         assert dtype is not None
         if isinstance(items, Sparse):
-            return Sparse(items.sizes, items.indices, arrays.on_items(self._cast, items.values))
+            return items.with_values(self._cast(items.values.items))
         # One dtype for all columns means the numbers.
         if arrays.is_text(items) and (dtype == OBJECT or not isinstance(self._request.dtypes, Mapping)):
             return items

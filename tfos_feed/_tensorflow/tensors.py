@@ -3,6 +3,8 @@
 A batch crosses into TensorFlow as few flat arrays, and ops give those their shapes, in a graph or at once.
 """
 
+from __future__ import annotations
+
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -12,7 +14,17 @@ import numpy as np
 import tensorflow as tf
 
 from tfos_feed._columns import arrays, casts, shaping, vectors
-from tfos_feed._columns.layouts import OBJECT, Column, Sparse, Text, buffers_of, owned
+from tfos_feed._columns.layouts import (
+    OBJECT,
+    Column,
+    Dense,
+    Ragged,
+    Sparse,
+    Text,
+    as_dense,
+    buffers_of,
+    owned,
+)
 from tfos_feed._core import nest
 from tfos_feed._core.advice import Cure, SetOption
 from tfos_feed._core.nest import Path
@@ -98,28 +110,30 @@ class Layout:
 
     def arrays(self, column: Column) -> list[np.ndarray]:
         """The values, and for a ragged tensor the offsets along each varying axis."""
-        if type(column) is np.ndarray and (column.dtype, column.shape[1:], 0) == self._ready:
+        if isinstance(column, np.ndarray) and (column.dtype, column.shape[1:], 0) == self._ready:
             return [column]
         offsets, items = [], column
         for _ in range(self.varying):
-            if len(items) and not arrays.is_ragged(items) and items.ndim == 1:
+            if len(items) and not isinstance(items, Ragged) and items.ndim == 1:
                 raise self._other_shape(items)
             items = arrays.as_ragged(items)
-            offsets.append(items.offsets if arrays.is_ragged(items) else np.zeros(1, np.int64))
-            items = items.items if arrays.is_ragged(items) else items
-        items = self.values(items)
+            offsets.append(items.offsets if isinstance(items, Ragged) else np.zeros(1, np.int64))
+            items = items.items if isinstance(items, Ragged) else items
+        values = self.values(items)
         if self.pad:
             for axis in reversed(range(self.varying)):
-                items = arrays.pad_items(items, np.diff(offsets[axis]), True if axis else self.pad, self.path)
-            offsets = [np.array(items.shape, np.int64)] if self.text else []
-        return [*(_string_arrays(items) if self.text else [items]), *offsets]
+                values = arrays.pad_items(
+                    values, np.diff(offsets[axis]), True if axis else self.pad, self.path
+                )
+            offsets = [np.array(values.shape, np.int64)] if self.text else []
+        return [*(_string_arrays(values) if isinstance(values, Text) else [values]), *offsets]
 
-    def values(self, items: Column) -> Column:
-        if self.text and type(items) is Text and items.shape[1:] == self.inner:
+    def values(self, items: Column) -> Dense:
+        if self.text and isinstance(items, Text) and items.shape[1:] == self.inner:
             return items
         if not len(items):
             items = np.empty((0, *self.inner), self.dtype)
-        elif type(items) is not np.ndarray or (items.dtype, items.shape[1:], 0) != self._ready:
+        elif not isinstance(items, np.ndarray) or (items.dtype, items.shape[1:], 0) != self._ready:
             items = self._fitted(items)
         if self.dtype == OBJECT:
             self._check_encodable(items)
@@ -152,7 +166,7 @@ class Layout:
 
     def _fitted(self, items: Column) -> np.ndarray:
         items = arrays.regular(items)
-        if arrays.is_ragged(items) or items.shape[1:] != self.inner:
+        if isinstance(items, Ragged | Sparse) or items.shape[1:] != self.inner:
             raise self._other_shape(items)
         items = arrays.plain(items)
         if items.dtype == self.dtype != OBJECT:
@@ -169,7 +183,7 @@ class Layout:
         return fitted
 
     def _other_shape(self, items: Column) -> DataError:
-        rows = arrays.plain(items if arrays.is_ragged(items) else items[:1])
+        rows = arrays.plain(items if isinstance(items, Ragged) else items[:1])
         shape = next((np.shape(row) for row in rows if np.shape(row) != self.inner), "()")
         return DataError(
             f"{nest.label(self.path)} had the shape {self.inner} in the first rows, and a later row has {shape}.",
@@ -191,16 +205,17 @@ def _layout_of(column: Column, path: Path, all_ragged: bool = False, pad: int | 
         return SparseLayout(column.values.items.dtype, int(column.sizes[0]))
     varying = 0
     # An axis inside empty arrays has not shown its length.
-    while arrays.is_ragged(column) or (
+    while isinstance(column, Ragged) or (
         column.ndim > 1
-        and (all_ragged or (pad and not varying) or (not len(column) and 0 in column.shape[1:]))
+        and (all_ragged or (pad and not varying) or (not len(column) and 0 in as_dense(column).shape[1:]))
     ):
         varying, column = varying + 1, arrays.unnest(column)[1]
+    column = as_dense(column)
     if column.dtype == OBJECT and column.size and not arrays.is_text(column):
         if arrays.holds_arrays(column.reshape(-1)):
             raise DataError(f"{nest.label(path)} holds arrays that differ in their number of axes.")
         raise DataError(
-            f"{nest.label(path)} holds {casts.misfit(column, np.dtype(np.float64))!r}, which no tensor type "
+            f"{nest.label(path)} holds {casts.misfit(arrays.plain(column), np.dtype(np.float64))!r}, which no tensor type "
             "holds exactly.",
             Cure("Cast it in Spark, or round decimals with {}.", SetOption("dtypes", path, repr("float64"))),
         )
@@ -237,7 +252,7 @@ class BatchLayout:
         self.types = [kind for group in self._groups for kind in group[0][1].types]
 
     @classmethod
-    def of(cls, first: shaping.Block, shaper: shaping.Shaper) -> "BatchLayout":
+    def of(cls, first: shaping.Block, shaper: shaping.Shaper) -> BatchLayout:
         columns = zip(map(arrays.own, first), shaper.paths, shaper.pads, strict=True)
         return cls([_layout_of(c, path, shaper.declared(path).ragged, pad) for c, path, pad in columns])
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from tfos_feed._columns import arrays, casts, vectors
-from tfos_feed._columns.layouts import Column, Ragged, Sparse
+from tfos_feed._columns.layouts import Column, Ragged, Sparse, as_array, as_dense
 from tfos_feed._core import nest, signature
 from tfos_feed._core.advice import Cure, SetOption
 from tfos_feed._core.nest import Path
@@ -24,7 +24,7 @@ class Input:
     def cast(self, column: Column) -> Column:
         column = column if self.spec.sparse else arrays.dense(column)
         if isinstance(column, Sparse):
-            return Sparse(column.sizes, column.indices, arrays.on_items(self._cast, column.values))
+            return column.with_values(self._cast(column.values.items))
         return arrays.on_items(
             self._cast, column if self.pad is True else arrays.pad(column, self.pad, self.path)
         )
@@ -33,7 +33,7 @@ class Input:
         """Numbers for each row, which are equal for rows that can share a batch."""
         found: list[np.ndarray] = []
         ends = np.arange(len(column) + 1)
-        while arrays.is_ragged(column) and not (self.pad or self.spec.ragged_rank):
+        while isinstance(column, Ragged) and not (self.pad or self.spec.ragged_rank):
             ends, column = column.offsets[ends], column.items
             found.append(np.diff(ends))
         return found
@@ -52,7 +52,7 @@ class Input:
             )
         else:
             column = self._ragged(column, self.spec.ragged_rank)
-            items = arrays.innermost(column)
+            items = as_dense(arrays.innermost(column))
             layout = tensors.Layout(
                 self.path, items.dtype, self.spec.ragged_rank, items.shape[1:], None, None
             )
@@ -92,8 +92,8 @@ class Input:
         return values.reshape(len(values), *row)
 
     def _dense(self, column: Column) -> np.ndarray:
-        if not arrays.is_ragged(column):
-            return column
+        if not isinstance(column, Ragged):
+            return as_array(column)
         lengths, items = column.lengths, self._dense(column.items)
         if (lengths != lengths[:1]).any():
             raise self._misfit(
@@ -104,13 +104,13 @@ class Input:
     def _ragged(self, column: Column, axes: int) -> Column:
         """With so many varying axes, and the signature's shape inside those."""
         if axes:
-            if not arrays.holds_arrays(column):
-                raise self._misfit("it has too few axes")
             column = arrays.as_ragged(column)
+            if not isinstance(column, Ragged):
+                raise self._misfit("it has too few axes")
             return Ragged(column.offsets, self._ragged(column.items, axes - 1))
         shape = self.spec.shape and self.spec.shape[self.spec.ragged_rank :]
         if shape and self.spec.ragged_rank and not len(column):
-            return np.empty([size or 0 for size in (0, *shape[1:])], arrays.innermost(column).dtype)
+            return np.empty([size or 0 for size in (0, *shape[1:])], as_dense(arrays.innermost(column)).dtype)
         return self._shaped(column, shape)
 
     def _sparse(self, column: Column) -> Sparse:

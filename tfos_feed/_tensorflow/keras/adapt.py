@@ -7,7 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfos_feed._columns import arrays
-from tfos_feed._columns.layouts import Column
+from tfos_feed._columns.layouts import Column, Ragged
 from tfos_feed._columns.request import Request
 from tfos_feed._columns.shaping import Shaper
 from tfos_feed._core import nest
@@ -104,7 +104,7 @@ def _learner(layer: Any) -> Any:
 
 def _numbers(column: Column, path: Path) -> np.ndarray:
     column = arrays.regular(column)
-    if arrays.is_ragged(column) or arrays.is_text(column):
+    if isinstance(column, Ragged) or arrays.is_text(column):
         raise DataError(f"{nest.label(path)} has to hold numbers, or arrays of one length, for this layer.")
     return column.astype(np.float64)
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tfos_feed._columns import arrays, sizes
-from tfos_feed._columns.layouts import Column
+from tfos_feed._columns.layouts import Column, as_array
 from tfos_feed._columns.shaping import Block
 from tfos_feed._core.nest import Path
 from tfos_feed._wire import spool
@@ -119,7 +119,7 @@ def by_last_column(
         return
     if len(load[0]) >= rows or len(keys) == 1:
         for each, _ in itertools.chain([(load, 0)], loads):
-            order = np.argsort(each[-1])
+            order = np.argsort(as_array(each[-1]))
             yield [column[order] for column in each]
         return
     parts = min(max(3 * nbytes * rows // len(load[0]) // space.load // 2 + 1, 2), _FAN_OUT)
@@ -127,7 +127,7 @@ def by_last_column(
     with tempfile.TemporaryDirectory(dir=space.folder) as scratch:
         files = [os.path.join(scratch, str(number)) for number in range(parts)]
         while load:
-            targets = ((load[-1] - keys.start) // width).astype(np.uint8)
+            targets = ((as_array(load[-1]) - keys.start) // width).astype(np.uint8)
             counts += (found := np.bincount(targets, minlength=parts))
             for file, chosen in zip(
                 files, np.split(np.argsort(targets, kind="stable"), np.cumsum(found)), strict=False

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from tfos_feed._columns import from_rows
+from tfos_feed._columns.layouts import as_array
 from tfos_feed._columns.request import Request
 from tfos_feed._columns.shaping import Shaper
 from tfos_feed._core.epochs import HEAD, Extent, extent
@@ -55,7 +56,7 @@ def training(
         for bundle, among, plan in (
             bundler.of_stream(wanted, looking) if is_stream else bundler.of_pass(wanted)
         ):
-            ids = bundle.pop().reshape(among, -1) if deal else None
+            ids = as_array(bundle.pop()).reshape(among, -1) if deal else None
             size, is_last = len(bundle[0]) // among, plan is not None and not is_stream
             dropped, padded = (plan.dropped, plan.padded) if plan else (0, 0)
             if tally.steps < HEAD:  # The user may change a batch in place, and we may need its rows again.

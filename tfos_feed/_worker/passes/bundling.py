@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from tfos_feed._columns import arrays
+from tfos_feed._columns.layouts import as_array
 from tfos_feed._columns.request import Request
 from tfos_feed._columns.shaping import Block, Shaper
 from tfos_feed._core import permutation, steps
@@ -113,7 +114,8 @@ class Bundler:
         shuffle, places = place.shuffle, range(place.skip, place.skip + sum(totals))
         if shuffle.lanes and not place.resumes:
             blocks = (
-                [*block[:-1], permutation.in_later_epoch(shuffle, places.stop, block[-1])] for block in blocks
+                [*block[:-1], permutation.in_later_epoch(shuffle, places.stop, as_array(block[-1]))]
+                for block in blocks
             )
         return shuffling.by_last_column(blocks, self._paths, totals[self._rank], places, self._space)
 
