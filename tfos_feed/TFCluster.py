@@ -4,19 +4,25 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tfos_feed._core.options import QUEUE_BYTES, ClusterOptions, InputMode
 from tfos_feed._core.report import TrainReport
 from tfos_feed._driver.cluster import TFCluster, start
 from tfos_feed._spark.engines import engine_for
 
+if TYPE_CHECKING:
+    from pyspark import SparkContext
+    from pyspark.sql import SparkSession
+
+    from tfos_feed._worker.context import Context
+
 __all__ = ["InputMode", "TFCluster", "TrainReport", "run"]
 
 
 def run(
-    sc: Any,
-    map_fun: Callable[[Any, Any], Any],
+    sc: SparkContext | SparkSession,
+    map_fun: Callable[[Any, Context], Any],
     tf_args: Any,
     num_executors: int,
     num_ps: int = 0,
@@ -33,15 +39,53 @@ def run(
     queue_bytes: int = QUEUE_BYTES,
     env: Mapping[str, str] | None = None,
     max_restarts: int = 0,
-    retry_on: Callable[[Any], bool] | None = None,
-    before_restart: Callable[[Any], object] | None = None,
+    retry_on: Callable[[BaseException], bool] | None = None,
+    before_restart: Callable[[BaseException], object] | None = None,
     checkpoint_dir: str | os.PathLike[str] | None = None,
     resume: bool | None = None,
     min_workers: int | None = None,
 ) -> TFCluster:
     """Starts `num_executors` nodes, each of which runs `map_fun(tf_args, ctx)` in a process of its own.
 
-    `sc` is a SparkContext or a SparkSession. docs/api.md describes every argument.
+    Args:
+        sc: A SparkContext or a SparkSession.
+        map_fun: The worker's program. `help(ctx)` shows what it gets; `shutdown()` gives what it returns.
+        tf_args: Anything that can be pickled. A list of strings also becomes the worker's `sys.argv`.
+        num_executors: The number of nodes, whatever the number of executors or cores.
+        num_ps: How many of them are parameter servers.
+        tensorboard: Starts TensorBoard beside the chief. See `cluster.tensorboard_url()`.
+        input_mode: `InputMode.TENSORFLOW` forbids feeding.
+        log_dir: What TensorBoard shows, on the chief's host. By default a temporary folder.
+        driver_ps_nodes: Runs the parameter servers on the driver's host.
+        master_node: A job name for rank 0, such as "chief".
+        reservation_timeout: Seconds for all nodes to start.
+        queues: The names of the queues of `ctx.mgr`.
+        eval_node: Makes one node an evaluator.
+        release_port: With False, TensorFlow's port is held until `ctx.release_port()`.
+        queue_bytes: How many bytes of rows each node queues for its worker.
+        env: Environment variables for the workers. They are never logged.
+        max_restarts: How often all nodes start again after a failure that may be temporary.
+        retry_on: Gets such an error, and says whether to restart, in place of our own rules.
+        before_restart: Gets the error, on the driver, before each restart.
+        checkpoint_dir: Where `ctx.checkpoint_callback()` saves and resumes. Any place that Spark can write.
+        resume: Whether to go on from what is there. By default only an unfinished run of the same `tf_args` does.
+        min_workers: A restart may have as few workers as this, if executors have been lost.
+
+    Returns:
+        The running cluster, once every worker has loaded `map_fun`.
+
+    Raises:
+        StartupError: The nodes did not all start.
+
+    Example:
+        def main(args, ctx):
+            feed = ctx.get_data_feed()
+            with ctx.strategy().scope():
+                model = build_and_compile()
+            model.fit(feed.dataset(64, columns=("image", "label")), epochs=feed.num_epochs)
+
+        with TFCluster.run(spark, main, None, 2) as cluster:
+            print(cluster.train(df, num_epochs=3))
     """
     engine = engine_for(sc)
     if isinstance(queues, str):

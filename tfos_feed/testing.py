@@ -1,19 +1,26 @@
 """For your own tests: a local Spark, and `map_fun` in the test's own process."""
 
+from __future__ import annotations
+
 import contextlib
 import os
 import sys
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tfos_feed._core import options as _options
+
+if TYPE_CHECKING:
+    from pyspark.sql import SparkSession
+
+    from tfos_feed._worker.context import Context
 
 __all__ = ["local_spark", "run_in_process"]
 
 
 @contextlib.contextmanager
-def local_spark(cores: int = 2) -> Iterator[Any]:
+def local_spark(cores: int = 2) -> Iterator[SparkSession]:
     """A local SparkSession whose workers use this Python, and can import what this process can.
 
     If a session is running already, that one is given, and is left running.
@@ -47,7 +54,7 @@ def local_spark(cores: int = 2) -> Iterator[Any]:
 
 
 def run_in_process(
-    map_fun: Callable[[Any, Any], Any], tf_args: Any, rows: Iterable[Any], num_epochs: int = 1
+    map_fun: Callable[[Any, Context], Any], tf_args: Any, rows: Iterable[Any], num_epochs: int = 1
 ) -> Any:
     """Runs one worker in this thread, with no Spark and no subprocess, and returns what `map_fun` does.
 

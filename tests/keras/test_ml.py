@@ -81,18 +81,15 @@ def test_a_cross_validator_on_two_workers_scores_alike_in_a_new_process(spark, t
 
 
 @pytest.mark.slow
-def test_a_fit_leaves_out_slow_imports_that_build_can_still_make(spark):
+def test_build_has_all_of_keras(spark):
     def build():
         import gc
-        import sys
 
         import keras
+        from sklearn.base import BaseEstimator
 
-        assert gc.isenabled() and not {"scipy.signal", "sklearn"} & sys.modules.keys()
-        from scipy import signal
-        from sklearn.preprocessing import minmax_scale
-
-        weight = keras.initializers.Constant(signal.convolve(minmax_scale([4, 8]), [3])[1])
+        assert gc.isenabled() and issubclass(keras.wrappers.SKLearnRegressor, BaseEstimator)
+        weight = keras.initializers.Constant(3.0)
         model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1, kernel_initializer=weight)])
         model.compile(keras.optimizers.SGD(0.0), "mse")
         return model

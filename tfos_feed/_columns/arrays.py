@@ -99,12 +99,6 @@ def _own_ragged(column: Ragged) -> Ragged:
     return Ragged(owned(column.offsets), own(column.items))
 
 
-def own_unfilled(column: Unfilled) -> Unfilled:
-    if not isinstance(column, Gaps):
-        return own(column)
-    return Gaps(owned(column.places), None if column.present is None else own(column.present))
-
-
 def on_items(function: Callable[[Column], Column], column: Column) -> Column:
     return (
         Ragged(column.offsets, on_items(function, column.items))
@@ -186,6 +180,9 @@ def _concat_ragged(parts: Sequence[Column], path: Path) -> Ragged:
 
 def concat_gaps(parts: Sequence[Gaps], path: Path) -> Gaps:
     """All or none of them have rows that are present."""
+    parts = [part for part in parts if len(part)] or parts[:1]
+    if len(parts) == 1:
+        return parts[0]
     present = [part.present for part in parts if part.present is not None]
     if not present:
         return Gaps(np.concatenate([part.places for part in parts]), None)

@@ -1,5 +1,7 @@
 """Arrow arrays, as Spark sends them, as nests of columns."""
 
+from __future__ import annotations
+
 from typing import Any
 
 import numpy as np
@@ -9,7 +11,7 @@ from tfos_feed._columns import arrays, casts, nulls, vectors
 from tfos_feed._columns.layouts import Column, Ragged, Text, buffers_of, offsets_for
 from tfos_feed._core import nest
 from tfos_feed._core.messages import Rules
-from tfos_feed._core.nest import Path
+from tfos_feed._core.nest import Nest, Path
 from tfos_feed.errors import DataError
 
 _VECTOR_FIELDS = ["type", "size", "indices", "values"]
@@ -87,7 +89,7 @@ def _bytes_before(array: pa.Array, rows: np.ndarray, dense: bool) -> Any:
     return buffers_of(array)[0][rows] + 8 * rows if kind in TEXT else 16 * rows
 
 
-def convert(array: pa.Array, path: Path, rules: Rules) -> Any:
+def convert(array: pa.Array, path: Path, rules: Rules) -> Nest:
     kind = array.type
     if pa.types.is_struct(kind) and not _is_vector(kind):
         children = zip(kind, array.flatten(), strict=True)

@@ -1,5 +1,7 @@
 """Python rows as a nest of columns."""
 
+from __future__ import annotations
+
 import contextlib
 import datetime
 import decimal
@@ -14,11 +16,11 @@ from tfos_feed._columns import arrays, casts, nulls, vectors
 from tfos_feed._columns.layouts import Column, Ragged
 from tfos_feed._core import nest
 from tfos_feed._core.messages import ColumnSpec, Name, Rules
-from tfos_feed._core.nest import Path
+from tfos_feed._core.nest import Nest, Path
 from tfos_feed.errors import DataError
 
 
-def convert(rows: Sequence[Any], form: ColumnSpec) -> Any:
+def convert(rows: Sequence[Any], form: ColumnSpec) -> Nest:
     if form.columns is None:
         return _column(rows, (), form.rules)
     table = _Table(rows)
@@ -114,7 +116,7 @@ def _family(kind: type) -> str:
     return kind.__name__
 
 
-def _column(values: Sequence[Any], path: Path, rules: Rules) -> Any:
+def _column(values: Sequence[Any], path: Path, rules: Rules) -> Nest:
     kinds = set(map(type, values))
     if not kinds:
         return np.empty(0)
@@ -173,7 +175,7 @@ def _times(values: Sequence[Any]) -> list[np.ndarray]:
     return [np.array(scalars)] if alike else [np.array([scalar]) for scalar in scalars]
 
 
-def _records(values: Sequence[Any], kinds: set[type], path: Path, rules: Rules) -> Any:
+def _records(values: Sequence[Any], kinds: set[type], path: Path, rules: Rules) -> Nest:
     first = values[0]
     named = isinstance(first, Mapping) or hasattr(first, "__fields__") or hasattr(first, "_fields")
     names = names_of(first) if named else list(range(len(first)))
@@ -200,7 +202,7 @@ def _records(values: Sequence[Any], kinds: set[type], path: Path, rules: Rules) 
     return (nest.Fields if hasattr(first, "_fields") else dict)(zip(names, converted, strict=True))  # type: ignore[arg-type]
 
 
-def _arrays(values: Sequence[Any], kinds: set[type], path: Path, rules: Rules) -> Any:
+def _arrays(values: Sequence[Any], kinds: set[type], path: Path, rules: Rules) -> Nest:
     # A null hides what kind of item it stands for, so then a later row has to tell.
     if (
         not path

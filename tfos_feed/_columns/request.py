@@ -1,16 +1,22 @@
 """The arguments of `batches` and `dataset`, checked once."""
 
+from __future__ import annotations
+
 import numbers
 import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from tfos_feed._core import nest, options, steps
 from tfos_feed._core.messages import ColumnSpec, Demand, Name, Rules
 from tfos_feed._core.nest import Path
+
+# A name; a list of names, to stack into a matrix; or a tuple or dict of any of those.
+ColumnChoice: TypeAlias = "Name | list[Name] | tuple[ColumnChoice, ...] | Mapping[Any, ColumnChoice] | None"
+PerColumn: TypeAlias = Any  # One value for all columns, or a dict from a column to its value.
 
 
 @dataclass(frozen=True)
@@ -22,7 +28,7 @@ class Declared:
     sparse: bool = False
 
     @classmethod
-    def of(cls, value: Any) -> "Declared":
+    def of(cls, value: Any) -> Declared:
         if isinstance(value, str) and value.startswith(("ragged", "sparse")):
             dtype, sparse = cls.of(value[6:].strip() or None).dtype, value.startswith("sparse")
             if sparse and dtype is not None and (dtype.kind not in "biuf" or dtype == np.float16):
@@ -42,14 +48,14 @@ class Declared:
 @dataclass(frozen=True)
 class Request:
     batch_size: int
-    columns: Any = None
+    columns: ColumnChoice = None
     drop_remainder: bool = False
     shuffle: int = 0
     seed: int | None = None
-    fill_null: Any = None
-    dtypes: Any = None
-    pad: Any = None
-    truncate: Any = None
+    fill_null: PerColumn = None
+    dtypes: PerColumn = None
+    pad: PerColumn = None
+    truncate: PerColumn = None
 
     def __post_init__(self) -> None:
         options.whole("batch_size", self.batch_size, 1)
@@ -130,7 +136,7 @@ class Request:
         return steps.rows_needed(count, self.batch_size, self.drop_remainder) + (self.shuffle or 0)
 
 
-def _values(option: Any) -> list[Any]:
+def _values(option: PerColumn) -> list[Any]:
     return list(option.values()) if isinstance(option, Mapping) else [option]
 
 

@@ -1,8 +1,12 @@
 """What a DataFrame's schema says of the columns that are asked for. Types are Spark's own objects."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+from pyspark.sql.types import ArrayType, DataType, MapType, StructField, StructType
 
 from tfos_feed._core import nest
 from tfos_feed._core.advice import Cure
@@ -10,9 +14,6 @@ from tfos_feed._core.demands import Content, check_demands
 from tfos_feed._core.messages import ColumnSpec, Name
 from tfos_feed._core.nest import Path
 from tfos_feed.errors import DataError
-
-if TYPE_CHECKING:
-    from pyspark.sql.types import DataType, StructField
 
 _TEXT = {"string", "char", "varchar", "binary"}
 _WHOLE = {"byte": 8, "short": 16, "integer": 32, "long": 64}
@@ -31,13 +32,13 @@ class Pick:
     name: Name
     position: int
     steps: tuple[Step, ...]
-    kind: "DataType"  # Of the values at the end of the steps.
+    kind: DataType  # Of the values at the end of the steps.
 
 
 class Schema:
     """A DataFrame's or a struct's fields, ready to be looked up by name."""
 
-    def __init__(self, fields: Sequence["StructField"]) -> None:
+    def __init__(self, fields: Sequence[StructField]) -> None:
         self.fields, self._names = list(fields), nest.Names(field.name for field in fields)
         self._structs: dict[int, Schema] = {}  # By the type's id.
 
@@ -57,15 +58,15 @@ class Schema:
             raise DataError(f"There is no column {name!r}: {error.args[0]}") from None
         return Pick(nest.Inner(name) if steps else name, position, steps, kind)
 
-    def _inside(self, kind: Any, name: str | None) -> tuple[tuple[Step, ...], "DataType"]:
+    def _inside(self, kind: DataType, name: str | None) -> tuple[tuple[Step, ...], DataType]:
         if name is None:
             return (), kind
         step: Step
         rest: str | None
-        match kind.typeName():
-            case "array":
+        match kind:
+            case ArrayType():
                 step, inner, rest = ("each", None), kind.elementType, name
-            case "struct":
+            case StructType():
                 if id(kind) not in self._structs:
                     self._structs[id(kind)] = Schema(kind.fields)
                 struct = self._structs[id(kind)]
@@ -73,7 +74,7 @@ class Schema:
                 if head is None or len(struct._names.positions[head]) > 1:
                     raise LookupError(f"its struct has the fields {kind.names}.")
                 step, inner = ("field", head), struct.fields[struct._names.positions[head][0]].dataType
-            case "map":
+            case MapType():
                 inner, key, rest = kind.valueType, name, None
                 # A key may have dots in it, unless something can lie inside its value.
                 if "." in name and any(word in inner.simpleString() for word in ("struct<", "map<")):
@@ -108,26 +109,26 @@ def picks(schema: Schema, form: ColumnSpec) -> list[Pick]:
     return chosen
 
 
-def unsupported(kind: Any) -> str | None:
+def unsupported(kind: DataType) -> str | None:
     """The part of a Spark type that has no NumPy form, if there is one."""
     inner = [child for _, child in _children(kind)]
-    if inner and (kind.typeName() != "struct" or len(set(kind.names)) == len(inner)):
+    if inner and (not isinstance(kind, StructType) or len(set(kind.names)) == len(inner)):
         return next(filter(None, map(unsupported, inner)), None)
     return None if kind.typeName() in _SUPPORTED else str(kind.simpleString())
 
 
-def _children(kind: Any) -> list[tuple[Path, Any]]:
-    match kind.typeName():
-        case "array":
+def _children(kind: DataType) -> list[tuple[Path, DataType]]:
+    match kind:
+        case ArrayType():
             return [((), kind.elementType)]
-        case "map":
+        case MapType():
             return [(("keys",), kind.keyType), (("values",), kind.valueType)]
-        case "struct":
+        case StructType():
             return [((field.name,), field.dataType) for field in kind.fields]
     return []
 
 
-def leaf_types(kind: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
+def leaf_types(kind: DataType, path: Path = ()) -> Iterator[tuple[Path, DataType]]:
     """The types of the single values and vectors in a column, each with the fields that lead to it."""
     for step, child in (children := _children(kind)):
         yield from leaf_types(child, (*path, *step))
@@ -135,7 +136,7 @@ def leaf_types(kind: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
         yield path, kind
 
 
-def _contents(kind: Any, path: Path, listed: bool) -> Iterator[tuple[Path, Content]]:
+def _contents(kind: DataType, path: Path, listed: bool) -> Iterator[tuple[Path, Content]]:
     name = kind.typeName()
     for step, child in _children(kind):
         yield from _contents(child, (*path, *step), listed or name != "struct")
@@ -144,7 +145,7 @@ def _contents(kind: Any, path: Path, listed: bool) -> Iterator[tuple[Path, Conte
         yield path, Content(arrays=listed or vectors, vectors=vectors and not listed, text=name in _TEXT)
 
 
-def _key(text: str, kind: Any) -> str | int:
+def _key(text: str, kind: DataType) -> str | int:
     if kind.typeName() in _TEXT - {"binary"}:
         return text
     bits = _WHOLE.get(kind.typeName())

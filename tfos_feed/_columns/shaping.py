@@ -12,12 +12,13 @@ import numpy as np
 
 from tfos_feed._columns import arrays, casts, cutting, sizes
 from tfos_feed._columns.layouts import Column, Dense, Gaps, Ragged, Sparse, Text, Unfilled, are_all, as_dense
-from tfos_feed._columns.request import Declared, Request
+from tfos_feed._columns.request import ColumnChoice, Declared, Request
 from tfos_feed._columns.steady import SteadyColumn, shows_items
 from tfos_feed._core import nest
 from tfos_feed._core.advice import Cure, SetOption
 from tfos_feed._core.demands import Content, check_demands
-from tfos_feed._core.nest import Path
+from tfos_feed._core.messages import Name
+from tfos_feed._core.nest import Nest, Path
 from tfos_feed.errors import DataError
 
 Block = list[Column]  # The same rows of each column in a batch.
@@ -38,12 +39,12 @@ class Shaper:
         """With `like`, the columns come in that one's order, whichever row is first."""
         self._request, self.warn = request, warn
         self._columns: dict[Path, SteadyColumn] = {}
-        self._template: Any = like._template if like else None
+        self._template: Nest = like._template if like else None
         self.paths: list[Path] = []
-        self.pads: list[Any] = []
+        self.pads: list[int | bool | None] = []
         self.build: Callable[[Sequence[Any]], Any] = list
 
-    def blocks(self, stripes: Iterable[Any], patience: int = 0) -> Iterator[Block]:
+    def blocks(self, stripes: Iterable[Nest], patience: int = 0) -> Iterator[Block]:
         """While a column has shown only nulls and empty arrays, up to `patience` bytes wait for one that tells."""
         stripes, held, nbytes = iter(stripes), [], 0
         telling: dict[Path, Unfilled] = {}
@@ -65,7 +66,7 @@ class Shaper:
         for stripe in itertools.chain((held.pop(0) for _ in range(len(held))), stripes):
             yield from map(self.shape, self._in_slices(stripe))
 
-    def _in_slices(self, stripe: Any) -> Iterator[Any]:
+    def _in_slices(self, stripe: Nest) -> Iterator[Nest]:
         found = list(nest.leaves(stripe))
         growth = sum(self._column(path).growth(c) for path, c in found if type(c) is not np.ndarray)
         if not growth:
@@ -75,7 +76,7 @@ class Shaper:
         for start in range(0, len(found[0][1]), rows):
             yield nest.transform(lambda _, column: column[start : start + rows], stripe)  # noqa: B023
 
-    def shape(self, stripe: Any) -> Block:
+    def shape(self, stripe: Nest) -> Block:
         found = dict(nest.leaves(stripe))
         first = not self.paths
         if self._template is None:
@@ -96,7 +97,7 @@ class Shaper:
         firsts = {id(leaf): number for number, leaf in reversed(list(enumerate(leaves)))}
         return [leaf.column if firsts[id(leaf)] == n else leaf.column.copy() for n, leaf in enumerate(leaves)]
 
-    def batches(self, block: Block, count: int) -> Iterator[Any]:
+    def batches(self, block: Block, count: int) -> Iterator[Nest]:
         """So many of equal size, as `batches` hands them out."""
         columns = map(cutting.batches, block, itertools.repeat(count), self.pads, self.paths)
         return map(self.build, zip(*columns, strict=True))
@@ -148,16 +149,17 @@ class Shaper:
             raise DataError(problem)
         return spread
 
-    def _select(self, wanted: Any, whole: dict[Any, Any]) -> Any:
+    def _select(self, wanted: ColumnChoice, whole: dict[Name, Nest]) -> Nest:
         if isinstance(wanted, Mapping):
             return {key: self._select(child, whole) for key, child in wanted.items()}
         if isinstance(wanted, tuple):
             return tuple(self._select(child, whole) for child in wanted)
         if isinstance(wanted, list):
             return self._stack([leaf for name in wanted for _, leaf in nest.leaves(whole[name])], wanted)
+        assert wanted is not None
         return whole[wanted]
 
-    def _stack(self, leaves: list[_Leaf], names: list[Any]) -> _Leaf:
+    def _stack(self, leaves: list[_Leaf], names: list[Name]) -> _Leaf:
         parts: list[Dense] = []
         for leaf in leaves:
             if isinstance(leaf.column, Sparse):
@@ -187,7 +189,7 @@ class Shaper:
             )
         return _Leaf(path, np.concatenate(unified, axis=1))
 
-    def _pad_for(self, leaf: _Leaf) -> Any:
+    def _pad_for(self, leaf: _Leaf) -> int | bool | None:
         applies = arrays.holds_arrays(leaf.column) and not isinstance(leaf.column, Sparse)
         return nest.option_for(self._request.pad, leaf.path) if applies else None
 

@@ -1,10 +1,12 @@
 """A DataFrame's rows on their way to be scored. The worker reads them as columns, or as Spark's own rows."""
 
+from __future__ import annotations
+
 import pickle
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyarrow as pa
@@ -14,10 +16,15 @@ from tfos_feed._columns import from_arrow, schema
 from tfos_feed._columns.layouts import offsets_for
 from tfos_feed._core.messages import ColumnSpec
 
+if TYPE_CHECKING:
+    from pyspark.sql.types import StructField
+
 
 @dataclass(frozen=True)
 class Heading:
-    fields: list[Any]  # Spark's. A column of a type that we cannot read comes with each value pickled.
+    fields: list[
+        StructField
+    ]  # Spark's. A column of a type that we cannot read comes with each value pickled.
     binary: type  # What this Spark makes of a binary value.
 
 
@@ -30,7 +37,7 @@ class Table:
         with pa.ipc.new_stream(sink := pa.BufferOutputStream(), batch.schema) as writer:
             writer.write_batch(batch)
         # Not a memoryview: in older Pythons, collecting a cycle that has the buffer of one crashes.
-        data: Any = np.frombuffer(sink.getvalue(), np.uint8)
+        data: pa.Table = np.frombuffer(sink.getvalue(), np.uint8)
         return pickle.PickleBuffer(data)
 
     def __len__(self) -> int:

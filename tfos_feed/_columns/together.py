@@ -3,12 +3,17 @@
 From version 4 on, Spark asks every Arrow column for its size after every row. On a wide table that is half of the scan.
 """
 
+from __future__ import annotations
+
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from tfos_feed._columns.layouts import arrow_numbers
+
+if TYPE_CHECKING:
+    import pyarrow as pa
 
 Groups = Sequence[Sequence[int]]  # For each column that Spark sends, the places of those that it holds.
 
@@ -33,7 +38,7 @@ def expressions(names: Sequence[str], groups: Groups) -> list[str]:
     return [f"array({each}) AS _{n}" if groups[n][1:] else f"{each} AS _{n}" for n, each in enumerate(listed)]
 
 
-def apart(groups: Groups, batch: Any) -> Any:
+def apart(groups: Groups, batch: pa.RecordBatch) -> pa.RecordBatch:
     import pyarrow as pa
     import pyarrow.compute as pc
 

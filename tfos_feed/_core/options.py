@@ -1,5 +1,7 @@
 """Arguments, checked once, before anything starts."""
 
+from __future__ import annotations
+
 import math
 import numbers
 from collections.abc import Callable, Mapping
@@ -108,8 +110,8 @@ class ClusterOptions:
     queue_bytes: int = QUEUE_BYTES
     env: Mapping[str, str] = field(default_factory=dict, repr=False)
     max_restarts: int = 0
-    retry_on: Callable[[Any], bool] | None = None
-    before_restart: Callable[[Any], object] | None = None
+    retry_on: Callable[[BaseException], bool] | None = None
+    before_restart: Callable[[BaseException], object] | None = None
     checkpoint_dir: str | None = None
     resume: bool | None = None
     min_workers: int | None = None

@@ -10,7 +10,16 @@ from tfos_feed._core.passes import Pass, Seat
 
 @dataclass(frozen=True)
 class EpochReport:
-    """One pass. `rows` are the input rows handed to the workers; `steps` is per worker."""
+    """One pass.
+
+    Attributes:
+        rows, rows_per_worker: The input rows that were handed to the workers.
+        steps: The batches that each worker took.
+        dropped: Rows that `drop_remainder` left out.
+        padded: Rows that were repeated, so that all workers take the same number of steps.
+        exact: False if a row may have been missed or repeated, as when a retried partition had other content.
+        complete: False if the workers cut it short.
+    """
 
     rows: int
     rows_per_worker: list[int]
@@ -46,6 +55,16 @@ def listed(passes: Sequence[EpochReport]) -> list[EpochReport]:
 
 @dataclass(repr=False)
 class TrainReport:
+    """What `train` has done. It prints as a table, and says whether Spark or the model was the bottleneck.
+
+    Attributes:
+        epochs: An `EpochReport` for each epoch, and one for a last pass that the workers cut short.
+        finished: Whether all workers have returned.
+        results: If so, what they have returned, by rank.
+        restarts: How often the nodes were started again.
+        resumed_from, resumed_step: The epochs, and the steps of the next, in the checkpoint that it went on from.
+    """
+
     epochs: list[EpochReport] = field(default_factory=list)
     finished: bool = False
     results: list[Any] | None = None

@@ -1,5 +1,7 @@
 """A cluster's life over its attempts: starting, waiting in the caller's thread, and restarting."""
 
+from __future__ import annotations
+
 import contextlib
 import math
 import pickle
@@ -7,7 +9,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tfos_feed._core import report
 from tfos_feed._core.checkpoint import Manifest
@@ -23,13 +25,16 @@ from tfos_feed._driver.reporting import Reporting
 from tfos_feed._spark.engine import Engine
 from tfos_feed.errors import ClusterError
 
+if TYPE_CHECKING:
+    from pyspark import Broadcast
+
 _FIRST_PAUSE, _LONGEST_PAUSE = 1.0, 60.0
 
 OnReport = Callable[[str, dict[str, Any]], object]
 
 
 class Attempts:
-    def __init__(self, engine: Engine, site: Site, broadcasts: dict[int, Any]) -> None:
+    def __init__(self, engine: Engine, site: Site, broadcasts: dict[int, Broadcast[Any]]) -> None:
         self._engine, self._site, self._broadcasts = engine, site, broadcasts
         self._restarted_after: list[BaseException] = []
         self.reporting = Reporting()

@@ -1,5 +1,7 @@
 """The cluster as its user holds it."""
 
+from __future__ import annotations
+
 import atexit
 import math
 import os
@@ -9,7 +11,7 @@ import time
 from collections.abc import Callable, Mapping
 from functools import partial
 from types import TracebackType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tfos_feed._core import options as checks
 from tfos_feed._core.log import NOTICE_SECONDS, log
@@ -27,15 +29,20 @@ from tfos_feed._spark import inputs
 from tfos_feed._spark.engine import Engine
 from tfos_feed.errors import ClusterError
 
+if TYPE_CHECKING:
+    from pyspark import RDD
+    from pyspark.sql import DataFrame
+    from pyspark.streaming import StreamingContext
+
 _STRAGGLER_SECONDS = 2.0
 
-_open: list["TFCluster"] = []
+_open: list[TFCluster] = []
 _on_exit: list[Callable[[BaseException], None]] = []  # The last engine's.
 
 
 def start(
     engine: Engine, map_fun: Callable[[Any, Any], Any], tf_args: Any, options: ClusterOptions
-) -> "TFCluster":
+) -> TFCluster:
     storage, jobs = engine.storage, engine.jobs
     if not callable(map_fun):
         raise TypeError(f"map_fun must be a function of (args, ctx), not {map_fun!r}.")
@@ -95,7 +102,7 @@ class TFCluster:
 
     @property
     def cluster_info(self) -> list[dict[str, Any]]:
-        """A dict for each node."""
+        """A dict for each node, with its role, host, ports and process ids."""
         return [
             {
                 "executor_id": node.role.executor_id,
@@ -114,23 +121,42 @@ class TFCluster:
         ]
 
     def tensorboard_url(self) -> str | None:
+        """The URL of the cluster's TensorBoard, or None. Its random path is all that keeps others out."""
         coordinator = self._attempts.coordinator
         boards = (host_port(node.offer.host, node.tb_port) for node in coordinator.nodes() if node.tb_port)
         return next((f"http://{board}{tensorboard_path(coordinator.key)}/" for board in boards), None)
 
     def train(
         self,
-        dataRDD: Any,
+        dataRDD: RDD[Any] | DataFrame,
         num_epochs: int = 0,
         feed_timeout: float = 600,
         qname: str = "input",
         *,
-        validation: Any = None,
+        validation: RDD[Any] | DataFrame | None = None,
         cache: bool = False,
         on_report: OnReport | None = None,
-        extra: Mapping[str, Any] | None = None,
+        extra: Mapping[str, RDD[Any] | DataFrame] | None = None,
     ) -> TrainReport:
-        """Feeds an RDD, a DataFrame or a stream, until the workers have returned or wait for more."""
+        """Feeds rows to the workers, until they have all returned or wait for another `train` call.
+
+        Args:
+            dataRDD: An RDD, a DataFrame, a streaming DataFrame or a DStream. For a stream the call returns at once.
+            num_epochs: What the workers see as `feed.num_epochs`. With 0, they get as many passes as they read.
+            feed_timeout: Seconds without progress, while rows are on offer, before a `FeedTimeoutError`.
+            qname: The queue to feed.
+            validation: An RDD or a DataFrame, which the workers read as `feed.validation`.
+            cache: Keeps the first epoch on the nodes' disks, so that later ones run no Spark job.
+            on_report: Called as `on_report(node, values)` for each `ctx.report`. Returning False stops the training.
+            extra: Further inputs by name, which the workers read as `feed.extra[name]`.
+
+        Returns:
+            A `TrainReport`, which prints as a table of epochs.
+
+        Raises:
+            WorkerError: A worker raised or died. It has the worker's traceback.
+            DataError: The rows cannot be fed. It names the column.
+        """
         checks.whole("num_epochs", num_epochs, 0)
         checks.optional_function("on_report", on_report)
         self._check_feeding(feed_timeout, qname)
@@ -166,8 +192,14 @@ class TFCluster:
         self._wait(lambda now: stream or self._train_is_over(now, feed_timeout))
         return attempts.reporting.report
 
-    def inference(self, dataRDD: Any, feed_timeout: float = 600, qname: str = "input") -> Any:
-        """A lazy RDD with one result for each row, in the rows' order."""
+    def inference(
+        self, dataRDD: RDD[Any] | DataFrame, feed_timeout: float = 600, qname: str = "input"
+    ) -> RDD[Any]:
+        """Scores an RDD or a DataFrame, and returns a lazy RDD with one result for each row, in the rows' order.
+
+        The workers read with `ctx.get_data_feed(train_mode=False)`, and answer with `feed.batch_results`.
+        `feed_timeout` and `qname` are as in `train`. Use the RDD before you call `shutdown`.
+        """
         self._check_feeding(feed_timeout, qname)
         source = self._engine.rows(dataRDD, "dataRDD")
         self._check_open()
@@ -178,8 +210,22 @@ class TFCluster:
             raise ClusterError("All workers have returned, so none is left to score rows.")
         return source.scored(inputs.ScoringTask(coordinator.feeding.route, qname, feed_timeout))
 
-    def shutdown(self, ssc: Any = None, grace_secs: float = 0, timeout: float = 259200) -> list[Any]:
-        """Waits for `map_fun` to return, stops every process, and returns the workers' results by rank."""
+    def shutdown(
+        self, ssc: StreamingContext | None = None, grace_secs: float = 0, timeout: float = 259200
+    ) -> list[Any]:
+        """Tells the workers that no more rows will come, waits for `map_fun` to return, and stops every process.
+
+        Args:
+            ssc: A StreamingContext, to wait for first.
+            grace_secs: How much longer an evaluator may run.
+            timeout: Seconds to wait for the workers; -1 is no limit.
+
+        Returns:
+            What each worker's `map_fun` has returned, by rank. A second call returns the same.
+
+        Raises:
+            ClusterError: Any failure that has not been raised yet.
+        """
         grace = checks.seconds("grace_secs", grace_secs, zero=True)
         limit = math.inf if timeout == -1 else checks.seconds("timeout", timeout, zero=True)
         attempts, began = self._attempts, time.monotonic()
@@ -192,7 +238,7 @@ class TFCluster:
                 attempts.coordinator.close()
         return attempts.results()
 
-    def __enter__(self) -> "TFCluster":
+    def __enter__(self) -> TFCluster:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
@@ -279,12 +325,12 @@ class TFCluster:
             log.warning("shutdown is waiting for %s to return (%.0f s so far).", running, now - began)
         return False
 
-    def _wait_for_stream(self, ssc: Any, deadline: float) -> None:
+    def _wait_for_stream(self, ssc: StreamingContext, deadline: float) -> None:
         """A DStream's pass ends when its context stops, and its context stops when the workers do."""
         try:
             while not (self._attempts.coordinator.state.ended or time.monotonic() > deadline):
                 with self._attempts.aborting():
-                    if ssc.awaitTerminationOrTimeout(0.1):
+                    if ssc.awaitTerminationOrTimeout(0.1):  # type: ignore[func-returns-value, arg-type]
                         break
                 self._wait(lambda now: True)
         finally:

@@ -1,9 +1,11 @@
 """What the user sees on the driver: the workers' output, and the progress of an epoch."""
 
+from __future__ import annotations
+
 import contextlib
 import sys
 import time
-from typing import Any
+from typing import Any, TextIO
 
 from tfos_feed._core.log import log
 from tfos_feed._core.messages import Line
@@ -19,7 +21,7 @@ def show_output(node: str, lines: list[Line]) -> None:
             _write(getattr(sys, kind), f"[{node}] {line}")
 
 
-def _write(stream: Any, line: str) -> None:
+def _write(stream: TextIO, line: str) -> None:
     with contextlib.suppress(OSError, ValueError, AttributeError):  # A closed console must not stop training.
         if "tqdm" in sys.modules and stream.isatty():
             sys.modules["tqdm"].tqdm.write(line, file=stream)

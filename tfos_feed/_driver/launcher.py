@@ -1,9 +1,11 @@
 """Starts the nodes: runs waves of launch tasks until every role is taken, then starts the workers."""
 
+from __future__ import annotations
+
 import os
 import time
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tfos_feed._core import gpus, placement
 from tfos_feed._core.failures import Failure
@@ -15,6 +17,9 @@ from tfos_feed._driver.coordinator.monitor import Coordinator
 from tfos_feed._spark.engine import Engine, Tasks
 from tfos_feed._spark.job import Job
 from tfos_feed._version import VERSION
+
+if TYPE_CHECKING:
+    from pyspark import Broadcast
 
 _NODE_PORTS = ("TFOS_NODE_PORT", "TENSORFLOW_PORT", "TENSORBOARD_PORT")
 _SPREAD_SECONDS = 15.0  # How long nodes wait for a slot on a busy executor before they share another.
@@ -29,7 +34,9 @@ def node_ports(env: Any) -> dict[str, str]:
     return given
 
 
-def _launch_task(settings: NodeSettings, broadcasts: dict[int, Any]) -> Callable[[Any], Iterator[str | None]]:
+def _launch_task(
+    settings: NodeSettings, broadcasts: dict[int, Broadcast[Any]]
+) -> Callable[[Any], Iterator[str | None]]:
     import pickle
 
     version, pickled = VERSION, pickle.dumps(settings)
@@ -58,7 +65,9 @@ def _launch_task(settings: NodeSettings, broadcasts: dict[int, Any]) -> Callable
 class Launcher:
     """A failure to start goes to the state, like any other."""
 
-    def __init__(self, engine: Engine, coordinator: Coordinator, broadcasts: dict[int, Any]) -> None:
+    def __init__(
+        self, engine: Engine, coordinator: Coordinator, broadcasts: dict[int, Broadcast[Any]]
+    ) -> None:
         self._coordinator, self._broadcasts = coordinator, broadcasts
         self._state, self._members, self._engine = coordinator.state, coordinator.members, engine
         self._options = options = coordinator.site.options

@@ -1,9 +1,12 @@
 """Pickles `map_fun` and its arguments, and says what is in the way when that fails."""
 
+from __future__ import annotations
+
 import contextlib
 import inspect
 import io
 from collections.abc import Iterator
+from types import CodeType
 from typing import Any
 
 from tfos_feed._spark.engine import Engine
@@ -71,7 +74,7 @@ def _parts(value: Any) -> Iterator[tuple[Any, Any]]:
         yield from getattr(value, "__dict__", {}).items()
 
 
-def _names(code: Any) -> Iterator[str]:
+def _names(code: CodeType) -> Iterator[str]:
     yield from code.co_names
     for inner in filter(inspect.iscode, code.co_consts):
         yield from _names(inner)

@@ -4,12 +4,14 @@ Every chunk but the last has a multiple of W rows. The cuts depend on the conten
 timing, so that a node can tell whether a retry has the same rows.
 """
 
+from __future__ import annotations
+
 import math
 import pickle
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate, islice, pairwise
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -23,6 +25,9 @@ from tfos_feed._core.options import MAX_ROW_BYTES
 from tfos_feed._wire.frames import Payload
 from tfos_feed._wire.shared_memory import Room
 from tfos_feed.errors import DataError
+
+if TYPE_CHECKING:
+    import pyarrow as pa
 
 _FIRST_BYTES = 64 << 10  # Small at first, so that the first batch comes soon.
 _GROWTH = 4
@@ -63,7 +68,7 @@ class Chunk:
         rows = map(np.flatnonzero, np.split(mask, np.cumsum(self.sizes[:-1], dtype=int)))
         return int(mask.sum()), _packed_rows(list(zip(self.content, rows, strict=True)), room)
 
-    def with_ids(self, ids: np.ndarray) -> "Chunk":
+    def with_ids(self, ids: np.ndarray) -> Chunk:
         own = np.split(ids, np.cumsum(self.sizes[:-1], dtype=int))
         return replace(
             self, content=[{"ids": i, "rows": piece} for i, piece in zip(own, self.content, strict=False)]
@@ -199,7 +204,7 @@ def _packed(rows: _Rows, packer: Packer, workers: int, wanted: Iterator[int]) ->
 
 
 def of_arrow(
-    batches: Iterable[Any], names: Sequence[Name], form: ColumnSpec, workers: int, chunk_bytes: int
+    batches: Iterable[pa.RecordBatch], names: Sequence[Name], form: ColumnSpec, workers: int, chunk_bytes: int
 ) -> Iterator[Chunk]:
     import pyarrow as pa
 
@@ -211,7 +216,7 @@ def of_arrow(
             for name, array in zip(names, columns, strict=True)
         }
 
-    def cut(table: Any, nbytes: int, last: bool) -> Chunk:
+    def cut(table: pa.Table, nbytes: int, last: bool) -> Chunk:
         parts = table.to_batches()
         if len(parts) == 1 or nbytes >= _PIECE_BYTES * len(parts) * len(names):
             pieces = [converted(part.columns) for part in parts]

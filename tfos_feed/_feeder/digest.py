@@ -4,13 +4,19 @@ Each column is taken apart into *planes*: its numbers, the lengths of its arrays
 nulls. A plane is one run of bytes through all rows, so its CRC-32C is the same wherever they are cut into batches.
 """
 
-from typing import Any
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
 
 import google_crc32c
 import numpy as np
 
 from tfos_feed._columns.layouts import Column, Gaps, Ragged, Sparse, Text, buffers_of
 from tfos_feed._core import nest
+from tfos_feed._core.nest import Nest
+
+if TYPE_CHECKING:
+    import pyarrow as pa
 
 
 class Digest:
@@ -24,11 +30,11 @@ class Digest:
         ordered = [self._planes[name] for name in sorted(self._planes)]
         return int(google_crc32c.value(np.array(ordered, "<u4").tobytes()))
 
-    def add_arrow(self, batch: Any) -> None:
+    def add_arrow(self, batch: pa.RecordBatch) -> None:
         for number, array in enumerate(batch.columns):
             self._add_array(str(number), array)
 
-    def add_columns(self, columns: Any) -> None:
+    def add_columns(self, columns: Nest) -> None:
         for path, column in nest.leaves(columns):
             self._add_column(nest.dotted(path), column)
 
@@ -47,12 +53,12 @@ class Digest:
         if is_null is not None:
             self._add(f"{name}/nulls", before + np.flatnonzero(is_null).astype(np.int64))
 
-    def _add_text(self, name: str, array: Any) -> None:
+    def _add_text(self, name: str, array: pa.Array) -> None:
         offsets, data = buffers_of(array)
         self._add_lengths(name, np.diff(offsets))
         self._add(f"{name}/bytes", data)
 
-    def _add_array(self, name: str, array: Any) -> None:
+    def _add_array(self, name: str, array: pa.Array) -> None:
         import pyarrow as pa
 
         from tfos_feed._columns import from_arrow

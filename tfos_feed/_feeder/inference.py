@@ -1,11 +1,13 @@
 """The inference task: gives one chunk at a time to a free node, and yields its results."""
 
+from __future__ import annotations
+
 import pickle
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tfos_feed._core.messages import Route
 from tfos_feed._feeder import chunks
@@ -14,6 +16,9 @@ from tfos_feed._wire.frames import Payload
 from tfos_feed._wire.rpc import Manager
 from tfos_feed._wire.transport import LinkError
 from tfos_feed.errors import ClusterError
+
+if TYPE_CHECKING:
+    import pyarrow as pa
 
 _CHUNK_BYTES = 1 << 20
 _FIRST_BYTES = 1024
@@ -30,8 +35,8 @@ def score_rows(route: Route, qname: str, feed_timeout: float, rows: Iterable[Any
 
 
 def score_arrow(
-    route: Route, qname: str, feed_timeout: float, heading: Any, batches: Iterable[Any]
-) -> Iterator[Any]:
+    route: Route, qname: str, feed_timeout: float, heading: Any, batches: Iterable[pa.RecordBatch]
+) -> Iterator[pa.RecordBatch]:
     """For `mapInArrow`. Each chunk's results are one row, for `open_results`."""
     import numpy as np
     import pyarrow as pa

@@ -1,9 +1,11 @@
 """For a shuffle or a checkpoint, a feeder numbers its rows, and sums up their content to see whether they repeat."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from itertools import compress, islice
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -11,6 +13,9 @@ from tfos_feed._columns import from_rows
 from tfos_feed._core import inputs, permutation, row_sets
 from tfos_feed._core.messages import ColumnSpec, PartitionDigest, Terms
 from tfos_feed._feeder.digest import Digest
+
+if TYPE_CHECKING:
+    import pyarrow as pa
 
 # An RDD's rows are summed up as columns, whose types depend on the rows that are converted together. So checkpoints
 # rely on these cuts: a group has twice the rows of the one before, as far as that one's size and these limits allow.
@@ -48,7 +53,7 @@ class Numbering:
         self._report(self.mark, self._changed)
         yield from waiting
 
-    def batches(self, batches: Iterable[Any]) -> Iterator[Any]:
+    def batches(self, batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
         """The same for Arrow. The mark of an earlier run may lie inside a batch."""
         for batch in filter(len, batches):
             keep = self._dealt_of(len(batch))

@@ -1,12 +1,14 @@
 """The feed task: deals one partition to all nodes."""
 
+from __future__ import annotations
+
 import gc
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -22,6 +24,9 @@ from tfos_feed._wire import calls, shared_memory, transport
 from tfos_feed._wire.rpc import Manager
 from tfos_feed._wire.shared_memory import Room
 from tfos_feed.errors import ClusterError, DataError
+
+if TYPE_CHECKING:
+    import pyarrow as pa
 
 _FRESH_SECONDS = 0.1  # For so long, the answer of a `put` that there is room stands for a `join`.
 _YOUNG_OBJECTS = 2000  # The default from Python 3.13 on.
@@ -43,8 +48,8 @@ def feed_arrow(
     form: ColumnSpec,
     names: Sequence[Name],
     groups: together.Groups | None,
-    batches: Iterable[Any],
-) -> Iterator[Any]:
+    batches: Iterable[pa.RecordBatch],
+) -> Iterator[pa.RecordBatch]:
     """For `mapInArrow`."""
     from tfos_feed._columns.from_arrow import mended
 

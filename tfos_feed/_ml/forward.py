@@ -1,13 +1,19 @@
 """A Keras model as a function from named tensors to named tensors, as `predict` would run it."""
 
+from __future__ import annotations
+
 import re
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import tensorflow as tf
 
 from tfos_feed._core import nest
+from tfos_feed._tensorflow.aliases import TensorNest
+
+if TYPE_CHECKING:
+    import keras
 
 Tensors = dict[str, Any]
 
@@ -21,7 +27,7 @@ class Part:
 
 
 class Forward:
-    def __init__(self, model: Any, given: Callable[[], Any]) -> None:
+    def __init__(self, model: keras.Model, given: Callable[[], TensorNest]) -> None:
         """`given` gives the specs of the columns, which count where the model does not declare what it takes."""
         self._model, self._graph = model, getattr(model, "_functional", None) or model
         self.is_functional = bool(getattr(model, "inputs", None))
@@ -42,15 +48,15 @@ class Forward:
     def whole(self) -> Part:
         return Part(list(self.specs), lambda *tensors: self.predict(self.nested(tensors)))
 
-    def nested(self, tensors: Collection[Any]) -> Any:
+    def nested(self, tensors: Collection[keras.KerasTensor]) -> TensorNest:
         """One for each of `specs`, in the form that the model takes."""
         by_leaf = dict(zip(map(id, self._leaves.values()), tensors, strict=True))
         return tf.nest.map_structure(lambda each: by_leaf[id(each)], self._declared)
 
-    def raw(self, x: Any) -> Any:
+    def raw(self, x: TensorNest) -> TensorNest:
         return raw_results(self._model, x)
 
-    def predict(self, x: Any) -> Tensors:
+    def predict(self, x: TensorNest) -> Tensors:
         """Outputs without a key have the names that an export would give them, and their layers' as aliases."""
         result = self.raw(x)
         if isinstance(result, Mapping):
@@ -96,35 +102,35 @@ class Forward:
         return [part(inputs, outputs) for inputs, outputs in groups.items()]
 
 
-def raw_results(model: Any, x: Any) -> Any:
+def raw_results(model: keras.Model, x: TensorNest) -> TensorNest:
     """In the form that the model gives them."""
     return model.predict_step((_preprocessed(model, x),))
 
 
-def _preprocessed(model: Any, x: Any) -> Any:
+def _preprocessed(model: keras.Model, x: TensorNest) -> TensorNest:
     if not has_preprocessor(model):
         return x
     samples = model.preprocess_samples(x)
     return samples[0] if isinstance(samples, tuple) else samples
 
 
-def has_preprocessor(model: Any) -> bool:
+def has_preprocessor(model: keras.Model) -> bool:
     """As keras-hub's tasks have: their `fit` and `predict` apply it, and their `call` does not."""
     return hasattr(model, "preprocess_samples") and getattr(model, "preprocessor", True) is not None
 
 
-def _is_just_its_graph(model: Any) -> bool:
+def _is_just_its_graph(model: keras.Model) -> bool:
     methods = type(model).call, type(model).predict_step
     return all(method.__module__.partition(".")[0] in ("keras", "tf_keras") for method in methods)
 
 
-def _layer_outputs(graph: Any, also: Collection[str]) -> Tensors:
+def _layer_outputs(graph: keras.Function, also: Collection[str]) -> Tensors:
     """Of the layers that are called once in this model and give one tensor."""
     calls: dict[Any, list[Any]] = {}
     for node in (node for nodes in graph._nodes_by_depth.values() for node in nodes if not node.is_input):
         calls.setdefault(node.operation, []).extend(tf.nest.flatten(node.outputs))
 
-    def is_named(layer: Any) -> bool:
+    def is_named(layer: keras.Layer) -> bool:
         return re.sub(r"_(\d+$)?", "", layer.name) != type(layer).__name__.lower()
 
     return {
@@ -134,7 +140,7 @@ def _layer_outputs(graph: Any, also: Collection[str]) -> Tensors:
     }
 
 
-def _inputs_of(tensor: Any, graph: Any) -> set[int]:
+def _inputs_of(tensor: keras.KerasTensor, graph: keras.Function) -> set[int]:
     """The ids of the model's inputs that lead to a symbolic tensor."""
     inputs, seen, ahead = set(map(id, graph.inputs)), set(), [tensor]
     while ahead:
@@ -151,7 +157,7 @@ def _as_tuples(value: Any) -> Any:
     return tuple(map(_as_tuples, value)) if isinstance(value, list | tuple) else value
 
 
-def _type_spec(tensor: Any) -> Any:
+def _type_spec(tensor: keras.KerasTensor) -> tf.TypeSpec:
     if isinstance(tensor, tf.TypeSpec):
         return tensor
     if getattr(tensor, "type_spec", None) is not None:  # Keras 2.

@@ -6,6 +6,8 @@ assets.extra/tfos_feed.json            the names of each part's inputs and outpu
 assets.extra/python_calls.pickle       the functions behind tf.py_function and tf.numpy_function, if any
 """
 
+from __future__ import annotations
+
 import contextlib
 import inspect
 import json
@@ -72,7 +74,7 @@ def write(forward: Forward, more: Sequence[Part], resources: Sequence[Any], fold
     _keep_python_calls(folder)
 
 
-def _with_named_inputs(function: Callable[..., Tensors], specs: dict[str, Any]) -> Any:
+def _with_named_inputs(function: Callable[..., Tensors], specs: dict[str, tf.TypeSpec]) -> Any:
     """A signature names a dense input after its spec, and any other after its parameter."""
 
     def call(*tensors: Any) -> Tensors:
@@ -139,7 +141,7 @@ class Graph:
     python_calls: dict[str, Any]  # TensorFlow's table has only weak references to them.
 
     @classmethod
-    def read(cls, folder: Path) -> "Graph":
+    def read(cls, folder: Path) -> Graph:
         calls = pickle.loads((folder / PYTHON_CALLS).read_bytes()) if (folder / PYTHON_CALLS).exists() else {}
         table = script_ops._py_funcs._funcs
         calls = {token: table.setdefault(token, function) for token, function in calls.items()}
@@ -161,7 +163,7 @@ class Graph:
             return min(having, key=lambda number: len(parts[number]["inputs"]))
 
         chosen = {name: part_for(own) for name, own in own_names.items()}
-        specs: dict[str, Any] = {}
+        specs: dict[str, tf.TypeSpec] = {}
         for number in chosen.values():
             taken, _ = self.module.parts[number].concrete_functions[0].structured_input_signature
             specs.update(zip(parts[number]["inputs"], taken, strict=True))

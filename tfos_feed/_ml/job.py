@@ -1,10 +1,16 @@
 """What an estimator's workers are given, and what comes back. The driver imports it, so it has no Keras."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
+from tfos_feed._columns.request import ColumnChoice
 from tfos_feed._core.labels import Encoding
+
+if TYPE_CHECKING:
+    import keras
 
 
 @dataclass(frozen=True)
@@ -19,12 +25,12 @@ class Goal:
 
 @dataclass(frozen=True)
 class Training:
-    build: Callable[..., Any]
+    build: Callable[..., keras.Model]
     hyperparameters: dict[str, Any]
-    callbacks: Callable[[], list[Any]] | None
+    callbacks: Callable[[], list[keras.callbacks.Callback]] | None
     batch_size: int
-    features: Any
-    labels: Any  # None for a model that needs none.
+    features: ColumnChoice
+    labels: ColumnChoice  # None for a model that needs none.
     weight: str | None
     feed_options: dict[str, Any]
     seed: int | None

@@ -1,14 +1,20 @@
 """Is a model still the same once Keras has saved and loaded it? Each layer's output on some rows is compared."""
 
+from __future__ import annotations
+
 import contextlib
 import zlib
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
 from tfos_feed._core import nest
+from tfos_feed._tensorflow.aliases import TensorNest
+
+if TYPE_CHECKING:
+    import keras
 
 _TOLERANCE = 2e-3  # Of an output's length as a vector. Another processor may round another way.
 DIFFERS = "Once Keras has saved and loaded it, its layer {!r} no longer gives what it gave."
@@ -25,13 +31,13 @@ class LayerFailed(Exception):
     """Its argument is the layer's name."""
 
 
-def notes(model: Any, run: Callable[[], object]) -> list[Note]:
+def notes(model: keras.Model, run: Callable[[], object]) -> list[Note]:
     """In the order in which the layers return, so the first that differs is the cause."""
     first, again = (_notes(model, run) for _ in range(2))
     return [one if one == two else one._replace(numbers=None) for one, two in zip(first, again, strict=False)]
 
 
-def differing_layer(expected: list[Note], model: Any, run: Callable[[], object]) -> str | None:
+def differing_layer(expected: list[Note], model: keras.Model, run: Callable[[], object]) -> str | None:
     try:
         _notes(model, run)  # A first call may add layers.
         found = _notes(model, run)
@@ -45,10 +51,10 @@ def differing_layer(expected: list[Note], model: Any, run: Callable[[], object])
     return None
 
 
-def differing_vocabulary(trained: Any, loaded: Any) -> str | None:
+def differing_vocabulary(trained: keras.Model, loaded: keras.Model) -> str | None:
     """A few rows need not have the one word that is lost."""
 
-    def vocabularies(model: Any) -> list[tuple[str, list[str]]]:
+    def vocabularies(model: keras.Model) -> list[tuple[str, list[str]]]:
         having = (layer for layer in model._flatten_layers() if hasattr(layer, "get_vocabulary"))
         return [(layer.name, list(map(str, layer.get_vocabulary()))) for layer in having]
 
@@ -56,10 +62,10 @@ def differing_vocabulary(trained: Any, loaded: Any) -> str | None:
     return next((name for (name, words), (_, theirs) in pairs if words != theirs), None)
 
 
-def scores_rows_alone(run: Callable[[Any], Any], x: Any) -> bool:
+def scores_rows_alone(run: Callable[[TensorNest], TensorNest], x: TensorNest) -> bool:
     """Whether each of a batch's first rows gets by itself what it gets in the batch."""
 
-    def row(batch: Any, number: int) -> Any:
+    def row(batch: TensorNest, number: int) -> TensorNest:
         return tf.nest.map_structure(lambda each: tf.gather(each, [number]), batch)
 
     try:
@@ -73,11 +79,11 @@ def scores_rows_alone(run: Callable[[Any], Any], x: Any) -> bool:
     return True
 
 
-def _numbers(output: Any) -> list[float]:
+def _numbers(output: TensorNest) -> list[float]:
     return _note("", output).numbers or []
 
 
-def shapes_of(x: Any) -> list[Any] | None:
+def shapes_of(x: TensorNest) -> list[Any] | None:
     """The path, shape and type of each of a batch's tensors, for `made_up`. None unless all are dense."""
     leaves = list(nest.leaves(x))
     if not all(isinstance(tensor, tf.Tensor) for _, tensor in leaves):
@@ -85,7 +91,7 @@ def shapes_of(x: Any) -> list[Any] | None:
     return [[list(path), [min(len(each), 4), *each.shape[1:]], each.dtype.name] for path, each in leaves]
 
 
-def made_up(shapes: list[Any]) -> Any:
+def made_up(shapes: list[Any]) -> TensorNest:
     """Rows for a check where the model is loaded. A saved model must not hold real ones."""
     root: dict[Any, Any] = {}
     for number, (path, shape, dtype) in enumerate(shapes):
@@ -113,7 +119,7 @@ def _agree(expected: list[float], found: list[float]) -> bool:
     )
 
 
-def _notes(model: Any, run: Callable[[], object]) -> list[Note]:
+def _notes(model: keras.Model, run: Callable[[], object]) -> list[Note]:
     found: list[Note] = []
     failed: list[str] = []
 
@@ -150,9 +156,9 @@ def replaced(attributes: dict[str, Any], name: str, value: Any) -> Iterator[None
         attributes.update({name: before} if before else {})
 
 
-def _note(name: str, output: Any) -> Note:
+def _note(name: str, output: TensorNest) -> Note:
     rows = max(int(output.shape[0] or 1), 1) if output.shape.rank else 1
-    values = np.ravel(getattr(output, "flat_values", getattr(output, "values", output)))
+    values = np.ravel(np.asarray(getattr(output, "flat_values", getattr(output, "values", output))))
     if values.dtype == object:
         values = np.array([zlib.crc32(each) for each in values])
     nbytes = values.nbytes

@@ -1,5 +1,7 @@
 """The launch task: offers its place to the coordinator, starts a supervisor, and gives its slot back."""
 
+from __future__ import annotations
+
 import contextlib
 import ipaddress
 import os
@@ -10,13 +12,16 @@ import sys
 import tempfile
 import zipfile
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tfos_feed._core.messages import Address, NodeSettings, Offer, Role
 from tfos_feed._host import executor, gpus, libc
 from tfos_feed._wire import calls
 from tfos_feed._wire.rpc import Manager
 from tfos_feed._wire.transport import Channel
+
+if TYPE_CHECKING:
+    from pyspark import Broadcast
 
 CONNECT_SECONDS = 15.0
 
@@ -34,7 +39,7 @@ class Setup:
     broadcasts: dict[int, str | bytes]  # A file, or the pickle itself.
 
 
-def in_task(settings: NodeSettings, broadcasts: dict[int, Any]) -> str | None:
+def in_task(settings: NodeSettings, broadcasts: dict[int, Broadcast[Any]]) -> str | None:
     """Returns what went wrong, if anything did."""
     from pyspark import SparkFiles
 
@@ -47,7 +52,10 @@ def hold_slot(coordinator: Address, key: bytes, patience: float) -> None:
 
 
 def start(
-    settings: NodeSettings, broadcasts: dict[int, Any], spark_files: str | None, role: Role | None = None
+    settings: NodeSettings,
+    broadcasts: dict[int, Broadcast[Any]],
+    spark_files: str | None,
+    role: Role | None = None,
 ) -> str | None:
     """`role` is given for a node on the driver, which needs no admission."""
     here = executor.Executor() if role else executor.current()
@@ -98,7 +106,7 @@ def _host(named: str | None, to_driver: socket.socket) -> str:
     return str(to_driver.getsockname()[0])
 
 
-def _stored(broadcast: Any) -> str | bytes:
+def _stored(broadcast: Broadcast[Any]) -> str | bytes:
     # With encryption on, the file is of no use outside the JVM.
     encrypted = getattr(broadcast._sc, "_encryption_enabled", False) or not hasattr(broadcast, "_path")
     return pickle.dumps(broadcast.value) if encrypted else str(broadcast._path)

@@ -3,6 +3,8 @@
 DataFrames are used through Spark's public API wherever they are needed. What takes a SparkContext or the JVM is here.
 """
 
+from __future__ import annotations
+
 import contextlib
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
@@ -14,6 +16,7 @@ from tfos_feed._spark.inputs import Rows, Stream
 from tfos_feed.errors import DataError
 
 if TYPE_CHECKING:
+    from pyspark import RDD, Broadcast
     from pyspark.sql import Column, DataFrame, SparkSession
 
 Scope = object  # A thread's scheduler pool and job group, which apply to the jobs that we start for it.
@@ -113,10 +116,10 @@ class Engine(Protocol):
         self, count: int, function: Callable[[Any], Iterable[Any]], keep_executors: bool = False
     ) -> Tasks: ...
 
-    def broadcast(self, value: object) -> Any:
+    def broadcast(self, value: object) -> Broadcast[Any]:
         """Its `value` can be read in a task."""
 
-    def take_broadcasts(self) -> dict[int, Any]:
+    def take_broadcasts(self) -> dict[int, Broadcast[Any]]:
         """Those that have been pickled since the last call, by id."""
 
     def files_folder(self) -> str | None:
@@ -135,16 +138,16 @@ class Engine(Protocol):
     def matching_paths(self, patterns: str) -> list[str]:
         """The full paths that globs stand for, with commas between them. A path that exists stands for itself."""
 
-    def whole_files(self, paths: list[str], total_bytes: int) -> Any:
+    def whole_files(self, paths: list[str], total_bytes: int) -> RDD[Any]:
         """An RDD of the path and content of each of these files, and of those in these folders at any depth."""
 
-    def session(self) -> "SparkSession":
+    def session(self) -> SparkSession:
         """The one that was given, or else the one that `df.write` would most likely use."""
 
-    def column_at(self, frame: "DataFrame", position: int) -> "Column":
+    def column_at(self, frame: DataFrame, position: int) -> Column:
         """Whatever its name is, and however many columns have it."""
 
-    def with_columns_as_before(self, frame: "DataFrame", before: "DataFrame") -> "DataFrame":
+    def with_columns_as_before(self, frame: DataFrame, before: DataFrame) -> DataFrame:
         """`frame` starts with copies of the columns of `before`, which become those very columns again."""
 
     def data_error_in(self, error: Exception) -> DataError | None:

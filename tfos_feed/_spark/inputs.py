@@ -1,11 +1,16 @@
 """What `train` and `inference` were given, as something that can be fed, counted and asked for its columns."""
 
+from __future__ import annotations
+
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from tfos_feed._core.messages import ColumnSpec, Name, Route
+
+if TYPE_CHECKING:
+    from pyspark import RDD
 
 
 class MicroBatches(Protocol):
@@ -52,7 +57,7 @@ class Source(Protocol):
 
 
 class Rows(Source, Protocol):
-    def scored(self, task: ScoringTask) -> Any:
+    def scored(self, task: ScoringTask) -> RDD[Any]:
         """A lazy RDD of the workers' results."""
 
 

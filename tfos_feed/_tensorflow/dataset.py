@@ -1,5 +1,7 @@
 """A feed's `tf.data.Dataset`, as its user holds it."""
 
+from __future__ import annotations
+
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -9,6 +11,7 @@ import tensorflow as tf
 from tensorflow.python.data.ops.zip_op import _ZipDataset
 
 from tfos_feed._tensorflow import noise
+from tfos_feed._tensorflow.aliases import SpecNest, TensorNest
 from tfos_feed._worker.link import Link
 
 # Methods whose dataset has the same batches, or as many, and all others that give a dataset.
@@ -40,7 +43,7 @@ class Source(Protocol):
     def read_as(self, reading: Reading) -> contextlib.AbstractContextManager[None]:
         """For the passes that are opened meanwhile."""
 
-    def first_batch(self) -> Any:
+    def first_batch(self) -> TensorNest:
         """The one that the dataset's types were taken from."""
 
     def peeked_at(self) -> contextlib.AbstractContextManager[None]:
@@ -52,7 +55,7 @@ class Lineage:
     """What still holds of a feed's batches, after the methods that a dataset has come through."""
 
     steps: Callable[[], int | None] | None = None  # Their number, once the rows are counted.
-    shuffled: "Callable[[int | None], FeedDataset] | None" = None  # From a seed, the same over shuffled rows.
+    shuffled: Callable[[int | None], FeedDataset] | None = None  # From a seed, the same over shuffled rows.
     pads_to_longest: bool = False  # An axis of unknown length comes from `pad=True`.
     is_for_steps: bool = False  # It has been given to `fit` or `evaluate`, under our strategy.
     method: str = ""  # The last.
@@ -64,12 +67,12 @@ class FeedDataset(tf.data.Dataset):
 
     def __init__(
         self,
-        inner: Any,
+        inner: tf.data.Dataset,
         link: Link,
         lineage: Lineage,
         source: Source | None = None,
-        nested: Sequence[Any] = (),
-        direct: Callable[[], Iterator[Any]] | None = None,
+        nested: Sequence[tf.data.Dataset] = (),
+        direct: Callable[[], Iterator[TensorNest]] | None = None,
     ) -> None:
         """`nested` are datasets that `inner` makes inside its functions.
 
@@ -79,25 +82,25 @@ class FeedDataset(tf.data.Dataset):
         self._nested, self._direct = tuple(nested), direct
         super().__init__(inner._variant_tensor)
 
-    def _inputs(self) -> list[Any]:
+    def _inputs(self) -> list[tf.data.Dataset]:
         return [self._inner]
 
     @property
-    def element_spec(self) -> Any:
+    def element_spec(self) -> SpecNest:
         return self._inner.element_spec
 
-    def cardinality(self) -> Any:
+    def cardinality(self) -> tf.Tensor:
         steps = self._lineage.steps() if self._lineage.steps else None
         return super().cardinality() if steps is None else tf.constant(steps, tf.int64)
 
-    def cache(self, filename: str = "", name: str | None = None) -> "FeedDataset":
+    def cache(self, filename: str = "", name: str | None = None) -> FeedDataset:
         self._link.warn(
             ".cache() on a feed's dataset is ignored, as epochs from it would pass the feed by, unreported and "
             "untimed. Use train(..., cache=True)."
         )
         return self
 
-    def shard(self, num_shards: int, index: int, name: str | None = None) -> "FeedDataset":
+    def shard(self, num_shards: int, index: int, name: str | None = None) -> FeedDataset:
         """Each worker has its own share of the rows already."""
         if num_shards not in (1, self._link.briefing.workers):
             raise ValueError(
@@ -107,7 +110,7 @@ class FeedDataset(tf.data.Dataset):
             )
         return self
 
-    def shuffle(self, buffer_size: int, seed: int | None = None, *args: Any, **kwargs: Any) -> "FeedDataset":
+    def shuffle(self, buffer_size: int, seed: int | None = None, *args: Any, **kwargs: Any) -> FeedDataset:
         """On the feed's batches it shuffles all rows, where tf.data would only change the batches' order."""
         if self._lineage.shuffled:
             return self._lineage.shuffled(seed)
@@ -153,7 +156,7 @@ def own_noise(link: Link) -> contextlib.AbstractContextManager[None]:
     return noise.stream(link.rank or 0)
 
 
-def upstream(dataset: Any) -> Iterator[Any]:
+def upstream(dataset: tf.data.Dataset) -> Iterator[tf.data.Dataset]:
     yield dataset
     for source in (*dataset._inputs(), *(dataset._nested if isinstance(dataset, FeedDataset) else ())):
         yield from upstream(source)
@@ -176,18 +179,18 @@ def lineage_of(data: Any) -> Lineage:
     return data._lineage if isinstance(data, FeedDataset) else Lineage()
 
 
-def for_steps(dataset: Any) -> FeedDataset:
+def for_steps(dataset: tf.data.Dataset) -> FeedDataset:
     lineage = replace(lineage_of(dataset), is_for_steps=True, method="")
     direct = dataset._direct if isinstance(dataset, FeedDataset) else None
     return FeedDataset(dataset, _of_feeds(dataset)[0]._link, lineage, direct=direct)
 
 
-def batches_of(dataset: FeedDataset) -> Iterator[Any]:
+def batches_of(dataset: FeedDataset) -> Iterator[TensorNest]:
     """For a loop in Python."""
     return dataset._direct() if dataset._direct else iter(dataset)
 
 
-def first_batch(dataset: FeedDataset) -> Any:
+def first_batch(dataset: FeedDataset) -> TensorNest:
     """Of a dataset that comes straight from the feed. It opens no pass."""
     assert dataset._source
     return dataset._source.first_batch()

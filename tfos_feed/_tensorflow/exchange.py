@@ -10,12 +10,15 @@ A collective's key is the size of its buffer. TensorFlow then has to look it up 
 workers agree on it however often each of them has traced.
 """
 
+from __future__ import annotations
+
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
+from tfos_feed._tensorflow.aliases import Gradient
 from tfos_feed._tensorflow.keras import internals, replica
 
 _FIRST_GROUP = 1 << 24  # Above the group keys that TensorFlow counts up to.
@@ -32,21 +35,23 @@ _Send = Callable[[tf.Tensor], list[tf.Tensor]]  # From this replica's place to t
 
 
 class Exchange:
-    def __init__(self, strategy: Any, options: Any) -> None:
+    def __init__(
+        self, strategy: tf.distribute.Strategy, options: tf.distribute.experimental.CommunicationOptions
+    ) -> None:
         self._strategy, self._options = strategy, options
         self._replicas = strategy.num_replicas_in_sync
         self._peaks: dict[object, Any] = {}
         self.made = 0  # Calls of `sum` and `gather`, by all of this worker's replicas.
 
     def sum(
-        self, values: Sequence[Any], gradients: Sequence[Any] = (), rows: Any = None
-    ) -> tuple[list[Any], list[Any]]:
+        self, values: Sequence[tf.Tensor], gradients: Sequence[Gradient] = (), rows: tf.Tensor | None = None
+    ) -> tuple[list[tf.Tensor], list[Gradient]]:
         """In a replica. Shapes have to be known. With `rows`, gradients are not summed but averaged by those."""
         if self._replicas == 1:
             return list(values), list(gradients)
         self.made += 1
         tensors = [*gradients, *values, *([] if rows is None else [rows])]
-        summed: dict[int, Any] = {}
+        summed: dict[int, tf.Tensor] = {}
         parcels = [
             _Parcel({at: tensors[at] for at in pack}, len(gradients), rows)
             for pack in _packs(tensors, len(gradients), self._options.bytes_per_pack)
@@ -73,7 +78,7 @@ class Exchange:
 
         return [each[1 : each[0]] for each in self._in_places(kind, place, 1, send, send, needed)]
 
-    def _send(self, parcel: "_Parcel") -> tuple[Any, Any]:
+    def _send(self, parcel: _Parcel) -> tuple[tf.Tensor, tf.Tensor]:
         """The sum of its dense part, and each replica's place."""
         if parcel.place is None:
             return self._swap(parcel.dense)
@@ -115,7 +120,7 @@ class Exchange:
             largest <= capacity, lambda: places, lambda: send_again(_fitted(place, _capacity(largest)))
         )
 
-    def _peak(self, key: object) -> Any:
+    def _peak(self, key: object) -> tf.Tensor:
         """A bare variable: the strategy would mirror a `tf.Variable`, with a collective of its own."""
         if key not in self._peaks:
             with tf.init_scope(), tf.device("CPU:0"):
@@ -124,7 +129,7 @@ class Exchange:
                 tf.raw_ops.AssignVariableOp(resource=self._peaks[key], value=tf.constant(0, tf.int64))
         return self._peaks[key]
 
-    def _swap(self, dense: Any, place: Any = None) -> tuple[Any, Any]:
+    def _swap(self, dense: tf.Tensor, place: tf.Tensor | None = None) -> tuple[tf.Tensor, tf.Tensor]:
         size, replicas = dense.shape[0], self._replicas
         if not tf.executing_eagerly() and replicas == 2 and size <= _GATHER_MOST:
             buffer = dense if place is None else tf.concat([dense, place], 0)
@@ -143,7 +148,7 @@ class Exchange:
         places = None if place is None else tf.split(total[size:], replicas)
         return tf.ensure_shape(total[:size], [size]), places
 
-    def _collective(self, op: Any, kind: int, buffer: Any, **attributes: str) -> Any:
+    def _collective(self, op: Any, kind: int, buffer: tf.Tensor, **attributes: str) -> tf.Tensor:
         return op(
             input=buffer,
             group_size=self._replicas,
@@ -156,11 +161,11 @@ class Exchange:
         )
 
 
-def _wire_type(tensor: Any) -> Any:
+def _wire_type(tensor: tf.Tensor) -> tf.DType:
     return tf.float32 if tensor.dtype.is_floating and tensor.dtype.size <= 4 else tf.float64
 
 
-def _packs(tensors: list[Any], gradients: int, most_bytes: int | None) -> Iterator[list[int]]:
+def _packs(tensors: list[tf.Tensor], gradients: int, most_bytes: int | None) -> Iterator[list[int]]:
     """The tensors of each collective. The last layers' gradients are ready first, and so go first."""
     for wire in _SUM_TYPES:
         pack: list[int] = []
@@ -183,7 +188,7 @@ class _Parcel:
     A place holds how many rows each table has, then all the rows, and then their ids.
     """
 
-    def __init__(self, tensors: dict[int, Any], gradients: int, rows: Any) -> None:
+    def __init__(self, tensors: dict[int, tf.Tensor], gradients: int, rows: tf.Tensor) -> None:
         self._wire = _wire_type(next(iter(tensors.values())))
         self._tables = {
             at: _unless_weightless(each, rows)
@@ -207,16 +212,16 @@ class _Parcel:
             header = self._padded([tf.ensure_shape(_halves(counts), [2, len(ids)])])
             self.place = self._flat([*header, touched, _halves(tf.concat(ids, 0))])
 
-    def needed(self, places: Any) -> Any:
+    def needed(self, places: tf.Tensor) -> tf.Tensor:
         """The size of the largest place, had none been cut off."""
         sizes = self._counts(places) * (np.array(self.widths, np.int64) + 2)
         return self.header + tf.reduce_max(tf.reduce_sum(sizes, 1))
 
-    def values(self, total: Any) -> dict[int, Any]:
+    def values(self, total: tf.Tensor) -> dict[int, tf.Tensor]:
         return _unflattened(total[self._split_at :], self._values)
 
-    def gradients(self, total: Any, places: Any, scale: Any) -> dict[int, Any]:
-        def scaled(flat: Any) -> Any:
+    def gradients(self, total: tf.Tensor, places: tf.Tensor, scale: tf.Tensor) -> dict[int, Gradient]:
+        def scaled(flat: tf.Tensor) -> tf.Tensor:
             return flat if scale is None else flat * tf.cast(scale, self._wire)
 
         found = _unflattened(scaled(total[: self._split_at]), self._gradients)
@@ -235,36 +240,36 @@ class _Parcel:
             found[at] = tf.IndexedSlices(rows, ids, like.dense_shape)
         return found
 
-    def _counts(self, places: Any) -> Any:
+    def _counts(self, places: tf.Tensor) -> tf.Tensor:
         headers = tf.stack([place[: 2 * len(self._tables)] for place in places])
         return _whole(tf.reshape(headers, [len(places), 2, -1]))
 
-    def _padded(self, tensors: Iterable[Any]) -> Iterator[Any]:
+    def _padded(self, tensors: Iterable[tf.Tensor]) -> Iterator[tf.Tensor]:
         for tensor in tensors:
             yield tensor
             size = tensor.shape.num_elements()
             if lacking := _aligned(size) - size:
                 yield tf.zeros([lacking], self._wire)
 
-    def _flat(self, tensors: Any) -> Any:
+    def _flat(self, tensors: tf.Tensor) -> tf.Tensor:
         parts = [tf.reshape(tf.cast(each, self._wire), [-1]) for each in tensors]
         return tf.concat(parts, 0) if parts else tf.zeros([0], self._wire)
 
-    def _weighed(self, tensor: Any, rows: Any) -> Any:
+    def _weighed(self, tensor: tf.Tensor, rows: tf.Tensor) -> tf.Tensor:
         """A replica without rows adds nothing, not even a NaN."""
         if rows is None:
             return tensor
         return tf.math.multiply_no_nan(tf.cast(tensor, self._wire), tf.cast(rows, self._wire))
 
 
-def _unless_weightless(table: tf.IndexedSlices, rows: Any) -> tf.IndexedSlices:
+def _unless_weightless(table: tf.IndexedSlices, rows: tf.Tensor) -> tf.IndexedSlices:
     """Keras's optimizers do not take a row of zeros as they take none."""
     if rows is None or tf.get_static_value(rows) != 0:
         return table
     return tf.IndexedSlices(table.values[:0], table.indices[:0], table.dense_shape)
 
 
-def _unflattened(flat: Any, likes: dict[int, Any]) -> dict[int, Any]:
+def _unflattened(flat: tf.Tensor, likes: dict[int, tf.Tensor]) -> dict[int, tf.Tensor]:
     sizes = [like.shape.num_elements() for like in likes.values()]
     parts = tf.split(flat, list(map(_aligned, sizes))) if likes else []
     return {
@@ -277,19 +282,19 @@ def _aligned(size: int) -> int:
     return size + -size % _ALIGNED
 
 
-def _halves(numbers: Any) -> Any:
+def _halves(numbers: tf.Tensor) -> tf.Tensor:
     return tf.stack([tf.bitwise.right_shift(numbers, _HALF_BITS), numbers & ((1 << _HALF_BITS) - 1)])
 
 
-def _whole(halves: Any) -> Any:
+def _whole(halves: tf.Tensor) -> tf.Tensor:
     high, low = tf.unstack(tf.cast(halves, tf.int64), 2, axis=-2)
     return tf.bitwise.left_shift(high, _HALF_BITS) + low
 
 
-def _capacity(size: Any) -> Any:
+def _capacity(size: tf.Tensor) -> tf.Tensor:
     """One of few sizes, as TensorFlow remembers each key for ever."""
     return tf.gather(_CAPACITIES, tf.searchsorted(_CAPACITIES, [size])[0])
 
 
-def _fitted(place: Any, size: Any) -> Any:
+def _fitted(place: tf.Tensor, size: tf.Tensor) -> tf.Tensor:
     return tf.pad(place[:size], [[0, tf.maximum(size - tf.size(place, tf.int64), 0)]])

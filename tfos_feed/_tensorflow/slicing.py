@@ -1,13 +1,17 @@
 """The rows of a batch of tensors, be they dense, ragged or sparse."""
 
+from __future__ import annotations
+
 import contextlib
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
+from tfos_feed._tensorflow.aliases import SpecNest, Tensor, TensorNest
 
-def rows(batch: Any) -> Any:
+
+def rows(batch: TensorNest) -> tf.Tensor:
     """A plain number where it is known while tracing."""
     columns = (each for each in tf.nest.flatten(batch) if getattr(getattr(each, "shape", None), "rank", 0))
     first = next(columns, None)
@@ -18,14 +22,14 @@ def rows(batch: Any) -> Any:
     return first.nrows(tf.int64) if isinstance(first, tf.RaggedTensor) else tf.shape(first, tf.int64)[0]
 
 
-def part(batch: Any, number: Any, parts: int) -> Any:
+def part(batch: TensorNest, number: tf.Tensor, parts: int) -> TensorNest:
     if parts == 1:
         return batch
     return cut(batch, *((rows(batch) * n + parts - 1) // parts for n in (number, number + 1)))
 
 
-def cut(batch: Any, start: Any, end: Any) -> Any:
-    def of_column(column: Any) -> Any:
+def cut(batch: TensorNest, start: tf.Tensor, end: tf.Tensor) -> TensorNest:
+    def of_column(column: Tensor) -> Tensor:
         if not isinstance(column, tf.SparseTensor):
             return column if column is None or column.shape.rank == 0 else column[start:end]
         inner = column.dense_shape[1:]
@@ -37,8 +41,8 @@ def cut(batch: Any, start: Any, end: Any) -> Any:
     return tf.nest.map_structure(of_column, batch)
 
 
-def empty(specs: Any) -> Any:
-    def like(spec: Any) -> Any:
+def empty(specs: SpecNest) -> TensorNest:
+    def like(spec: tf.TypeSpec) -> Tensor:
         if not hasattr(spec, "shape"):
             return None
         shape = [0, *(size or 0 for size in spec.shape[1:])] if spec.shape.rank else []
@@ -61,7 +65,7 @@ def widened(tensor: tf.Tensor, row_shape: Any) -> tf.Tensor:
     return tf.pad(tensor, paddings, constant_values=tf.zeros([], tensor.dtype))
 
 
-def open_axes(specs: Any) -> list[tuple[int, int]]:
+def open_axes(specs: SpecNest) -> list[tuple[int, int]]:
     """The number of each dense tensor, with each axis after its first whose length may differ from batch to batch."""
     return [
         (number, axis)
@@ -72,8 +76,8 @@ def open_axes(specs: Any) -> list[tuple[int, int]]:
     ]
 
 
-def for_any_rows(specs: Any) -> Any:
-    def relaxed(spec: Any) -> Any:
+def for_any_rows(specs: SpecNest) -> SpecNest:
+    def relaxed(spec: tf.TypeSpec) -> tf.TypeSpec:
         if not hasattr(spec, "shape"):
             return None
         shape = [None, *spec.shape[1:]] if spec.shape.rank else spec.shape
@@ -86,15 +90,15 @@ def for_any_rows(specs: Any) -> Any:
     return tf.nest.map_structure(relaxed, specs)
 
 
-def without_optionals(nest: Any) -> Any:
+def without_optionals(nest: TensorNest) -> TensorNest:
     """Of a batch or its specs. A missing input travels through `tf.data` as an empty Optional, and becomes None."""
     return tf.nest.map_structure(lambda each: each if hasattr(each, "shape") else None, nest)
 
 
-def common_spec(specs: list[Any]) -> Any:
+def common_spec(specs: list[SpecNest]) -> SpecNest:
     """The narrowest that fits them all, or None."""
 
-    def common(first: Any, *others: Any) -> Any:
+    def common(first: tf.TypeSpec, *others: Any) -> tf.TypeSpec:
         if any((other is None) != (first is None) for other in others):
             raise ValueError
         if first is not None and (first := first.most_specific_common_supertype(others)) is None:
@@ -106,11 +110,11 @@ def common_spec(specs: list[Any]) -> Any:
     return None
 
 
-def as_tensors(batch: Any) -> Any:
+def as_tensors(batch: TensorNest) -> TensorNest:
     return tf.nest.map_structure(
         lambda each: tf.constant(each) if isinstance(each, np.ndarray) else each, batch
     )
 
 
-def spec_of(batch: Any) -> Any:
+def spec_of(batch: TensorNest) -> SpecNest:
     return tf.nest.map_structure(lambda each: None if each is None else tf.type_spec_from_value(each), batch)

@@ -1,5 +1,7 @@
 """Passes into `tf.data`: one call into Python for each batch, so that steps are counted as they leave us."""
 
+from __future__ import annotations
+
 import contextlib
 import itertools
 from collections.abc import Callable, Generator, Iterator
@@ -21,6 +23,7 @@ from tfos_feed._core import options
 from tfos_feed._core.epochs import HEAD
 from tfos_feed._host import libc
 from tfos_feed._tensorflow import slicing, threads
+from tfos_feed._tensorflow.aliases import TensorNest
 from tfos_feed._tensorflow.dataset import FeedDataset, Lineage, Reading, own_noise
 from tfos_feed._tensorflow.tensors import BatchLayout
 from tfos_feed._worker.batches.batching import Batch
@@ -44,7 +47,7 @@ class _ArrayFunction(script_ops.EagerFunc):
         # TensorFlow may use these as they are, so they must lie in no slot.
         return [owned(np.ascontiguousarray(array)) for array in self._function(*arguments)]
 
-    def tensors(self, argument: Any, types: list[Any]) -> Any:
+    def tensors(self, argument: Any, types: list[tf.DType]) -> Any:
         with tf.device(context.context().host_address_space()):
             return tf.raw_ops.PyFunc(input=[argument], token=self._token, Tout=types)
 
@@ -82,14 +85,14 @@ class _Readers:
         finally:
             self._is_peeked_at = False
 
-    def first_batch(self) -> Any:
+    def first_batch(self) -> TensorNest:
         return self._tensors(self._first)
 
-    def _tensors(self, block: Block) -> Any:
+    def _tensors(self, block: Block) -> TensorNest:
         with self._reporting_errors():
             return self.shaper.build(self.layout.at_once(block))
 
-    def batches(self) -> Iterator[Any]:
+    def batches(self) -> Iterator[TensorNest]:
         return map(self._tensors, self._blocks(self._is_peeked_at, self._reading))
 
     def open(self) -> int:
@@ -197,9 +200,9 @@ def _dataset_of(
         tf.TensorSpec(None, tf.int64),
     )
     dataset = opened.take(1).flat_map(_plain(lambda reader: readers.batches_of(reader)))
-    nested: list[Any] = []
+    nested: list[tf.data.Dataset] = []
 
-    def map_rows(*batch: Any) -> Any:
+    def map_rows(*batch: Any) -> TensorNest:
         assert per_row
         nested.append(_map_rows(per_row, batch, request.batch_size))
         return nested[-1]
@@ -212,7 +215,7 @@ def _dataset_of(
     return FeedDataset(dataset.with_options(_options()), readers.link, lineage, readers, nested, direct)
 
 
-def _options() -> Any:
+def _options() -> tf.data.Options:
     # tf.data must not read ahead of the count, unless the user asks for it.
     options = tf.data.Options()
     options.experimental_optimization.inject_prefetch = False
@@ -224,7 +227,7 @@ def _options() -> Any:
     return options
 
 
-def _map_rows(function: Callable[..., Any], batch: tuple[Any, ...], batch_size: int) -> Any:
+def _map_rows(function: Callable[..., Any], batch: tuple[TensorNest, ...], batch_size: int) -> TensorNest:
     rows = tf.data.Dataset.from_tensor_slices(batch if len(batch) > 1 else batch[0])
     rows = rows.map(function, num_parallel_calls=max(threads.for_an_op(), 2), deterministic=True)
     ragged = any(isinstance(column, tf.RaggedTensor) for column in tf.nest.flatten(batch))

@@ -1,5 +1,7 @@
 """`ctx.strategy()`: TensorFlow's own strategies, mended for Keras 3 and for datasets that are shared out already."""
 
+from __future__ import annotations
+
 import os
 from collections.abc import Callable
 from typing import Any
@@ -12,6 +14,7 @@ from tfos_feed._host import port_filter
 from tfos_feed._host.gpus import in_the_container
 from tfos_feed._tensorflow import dataset as datasets
 from tfos_feed._tensorflow import slicing
+from tfos_feed._tensorflow.aliases import TensorNest
 from tfos_feed._tensorflow.keras import internals, loops, patches, replica, steps
 from tfos_feed._tensorflow.keras.team import Team
 from tfos_feed._worker import exceptions
@@ -37,7 +40,7 @@ class _ForKeras(tf.distribute.Strategy):
             super().run(tf.autograph.experimental.do_not_convert(loops.merge_statistics), (self.team,))
         return result
 
-    def reduce(self, reduce_op: Any, value: Any, axis: int | None = None) -> Any:
+    def reduce(self, reduce_op: tf.distribute.ReduceOp, value: Any, axis: int | None = None) -> Any:
         """Keras reduces nests, and scalars along axis 0."""
         is_mean = str(getattr(reduce_op, "value", reduce_op)).upper() == "MEAN"
 
@@ -51,7 +54,7 @@ class _ForKeras(tf.distribute.Strategy):
 
         return tf.nest.map_structure(one, value)
 
-    def experimental_distribute_dataset(self, dataset: Any, options: Any = None) -> Any:
+    def experimental_distribute_dataset(self, dataset: tf.data.Dataset, options: Any = None) -> Any:
         if not datasets.is_from_a_feed(dataset):
             return super().experimental_distribute_dataset(dataset, options)
         if datasets.lineage_of(dataset).is_for_steps:
@@ -64,7 +67,7 @@ class _ForKeras(tf.distribute.Strategy):
         return self.distribute_datasets_from_function(lambda _: dataset, options or no_prefetch)
 
 
-def _split(batch: Any, replicas: int) -> Any:
+def _split(batch: TensorNest, replicas: int) -> Any:
     return tf.data.Dataset.range(replicas).map(lambda number: slicing.part(batch, number, replicas))
 
 
@@ -79,7 +82,7 @@ def _logical_cpus() -> int:
 
 
 class _Trainers(tf.distribute.cluster_resolver.TFConfigClusterResolver):
-    def cluster_spec(self) -> Any:
+    def cluster_spec(self) -> tf.train.ClusterSpec:
         jobs = super().cluster_spec().as_dict()
         return tf.train.ClusterSpec({job: jobs[job] for job in ("chief", "worker") if job in jobs})
 
@@ -128,7 +131,9 @@ class Strategies:
         self._strategy: Any = None
         self._in_use = False
 
-    def get(self, options: Any = None, batch_norm: str = _options.GLOBAL_BATCH_NORM) -> Any:
+    def get(
+        self, options: Any = None, batch_norm: str = _options.GLOBAL_BATCH_NORM
+    ) -> tf.distribute.Strategy:
         if not isinstance(options, type(Options()) | None):
             raise TypeError(
                 f"communication_options must be tf.distribute.experimental.CommunicationOptions, not {options!r}."
@@ -162,7 +167,7 @@ class Strategies:
                 "models, each on its share of the rows. Build the model under ctx.strategy().scope()."
             )
 
-    def _made(self, options: Any = None) -> Any:
+    def _made(self, options: Any = None) -> tf.distribute.Strategy:
         if self._strategy is None:
             link = self._link
             if link.has_peers and internals.has_run_an_op():

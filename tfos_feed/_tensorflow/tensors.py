@@ -21,6 +21,7 @@ from tfos_feed._columns.layouts import (
     Ragged,
     Sparse,
     Text,
+    as_array,
     as_dense,
     buffers_of,
     owned,
@@ -28,6 +29,7 @@ from tfos_feed._columns.layouts import (
 from tfos_feed._core import nest
 from tfos_feed._core.advice import Cure, SetOption
 from tfos_feed._core.nest import Path
+from tfos_feed._tensorflow.aliases import Tensor
 from tfos_feed.errors import DataError
 
 _STRING_TYPES = [tf.string, tf.int64, tf.int64]
@@ -40,12 +42,12 @@ def _string_arrays(text: Text) -> list[np.ndarray]:
     return [casts.objects([data.tobytes()]), offsets[:-1], offsets[1:] - offsets[:-1]]
 
 
-def _shaped(tensor: Any, *shape: int | None) -> Any:
+def _shaped(tensor: tf.Tensor, *shape: int | None) -> tf.Tensor:
     """A graph does not know the shape of what comes from Python."""
     return tensor if tf.executing_eagerly() else tf.ensure_shape(tensor, shape)
 
 
-def _strings(given: Iterator[Any]) -> Any:
+def _strings(given: Iterator[tf.Tensor]) -> tf.Tensor:
     buffer, starts, lengths = (_shaped(next(given), size) for size in (1, None, None))
     return tf.raw_ops.Substr(input=buffer, pos=starts, len=lengths)
 
@@ -62,7 +64,7 @@ class SparseLayout:
     group = None
 
     @property
-    def types(self) -> list[Any]:
+    def types(self) -> list[tf.DType]:
         return [tf.int64, tf.as_dtype(self.dtype), tf.int64]
 
     def arrays(self, column: Sparse) -> list[np.ndarray]:
@@ -72,7 +74,7 @@ class SparseLayout:
             np.array([len(column), self.size], np.int64),
         ]
 
-    def tensor(self, given: Iterator[Any]) -> Any:
+    def tensor(self, given: Iterator[tf.Tensor]) -> Tensor:
         pairs, values, shape = _shaped(next(given), None, 2), _shaped(next(given), None), next(given)
         return tf.SparseTensor(
             pairs, values, shape if tf.executing_eagerly() else tf.stack([shape[0], self.size])
@@ -95,7 +97,7 @@ class Layout:
         return (self.text or (None if self.dtype == OBJECT else self.dtype.name)) if is_single else None
 
     @property
-    def types(self) -> list[Any]:
+    def types(self) -> list[tf.DType]:
         """Of the arrays from `arrays`. Dates and times are counts of their unit since 1970."""
         if self.text:
             return [*_STRING_TYPES, *[tf.int64] * (1 if self.pad else self.varying)]
@@ -141,7 +143,7 @@ class Layout:
             return Text.of_objects(self.text, items)
         return items.astype(np.int64) if self.dtype.kind in "mM" else items
 
-    def tensor(self, given: Iterator[Any]) -> Any:
+    def tensor(self, given: Iterator[tf.Tensor]) -> Tensor:
         """Takes its own from the tensors of a whole batch."""
         values = _strings(given) if self.text else next(given)
         if self.pad:
@@ -195,7 +197,7 @@ class Layout:
         )
 
 
-def tensor_of(layout: Layout | SparseLayout, column: Any) -> Any:
+def tensor_of(layout: Layout | SparseLayout, column: Any) -> Tensor:
     """Not in a graph. The tensor is dense, ragged or sparse."""
     return layout.tensor(_constants(layout.arrays(column), layout.types))
 
@@ -214,9 +216,9 @@ def _layout_of(column: Column, path: Path, all_ragged: bool = False, pad: int | 
     if column.dtype == OBJECT and column.size and not arrays.is_text(column):
         if arrays.holds_arrays(column.reshape(-1)):
             raise DataError(f"{nest.label(path)} holds arrays that differ in their number of axes.")
+        misfit = casts.misfit(as_array(column), np.dtype(np.float64))
         raise DataError(
-            f"{nest.label(path)} holds {casts.misfit(arrays.plain(column), np.dtype(np.float64))!r}, which no tensor type "
-            "holds exactly.",
+            f"{nest.label(path)} holds {misfit!r}, which no tensor type holds exactly.",
             Cure("Cast it in Spark, or round decimals with {}.", SetOption("dtypes", path, repr("float64"))),
         )
     if column.dtype.type in (np.longdouble, np.clongdouble):
@@ -259,20 +261,20 @@ class BatchLayout:
     def arrays(self, block: shaping.Block) -> list[np.ndarray]:
         return [array for group in self._groups for array in _arrays_of(group, block)]
 
-    def at_once(self, block: shaping.Block) -> list[Any]:
+    def at_once(self, block: shaping.Block) -> list[Tensor]:
         """A tensor for each column, where there is no graph."""
         with tf.device("CPU:0"):  # As tf.data's are.
             return self.tensors(_constants(self.arrays(block), self.types))
 
-    def tensors(self, made: Iterable[tf.Tensor]) -> list[Any]:
+    def tensors(self, made: Iterable[tf.Tensor]) -> list[Tensor]:
         """A tensor for each column, from the tensors that `arrays` has become."""
         given = iter(made)
-        tensors: list[Any] = []
+        tensors: list[Tensor] = []
         for group in self._groups:
             whole = group[0][1].tensor(given)
             tensors += tf.raw_ops.Split(axis=0, value=whole, num_split=len(group)) if group[1:] else [whole]
         return [tensors[place] for place in self._order]
 
 
-def as_tensor(column: Column, path: Path) -> Any:
+def as_tensor(column: Column, path: Path) -> Tensor:
     return tensor_of(_layout_of(column, path), column)

@@ -1,5 +1,7 @@
 """What `TFEstimator` and `TFModel` do."""
 
+from __future__ import annotations
+
 import argparse
 import contextlib
 import copy
@@ -122,7 +124,7 @@ class EstimatorStage(
     ScoringParams,
     Saved,
 ):
-    _fits: ClassVar[type["ModelStage"]]
+    _fits: ClassVar[type[ModelStage]]
 
     keep_input_cols, setKeepInputCols, getKeepInputCols = _param(
         "keep_input_cols", "whether the fitted model keeps the input columns", TypeConverters.toBoolean
@@ -158,7 +160,7 @@ class EstimatorStage(
             grace_secs=30,
         )
 
-    def _fit(self, dataset: Any) -> "ModelStage":
+    def _fit(self, dataset: DataFrame) -> ModelStage:
         engine, args, given = engine_of(dataset), self.merge_args_params(), self._settings()
         storage = engine.storage
         if self.args.argv and (own := [p.name for p in self.params if not hasattr(type(self), p.name)]):
@@ -192,7 +194,7 @@ class EstimatorStage(
         model._trained_with = given["input_mapping"]
         return model
 
-    def _mapped(self, dataset: Any) -> Any:
+    def _mapped(self, dataset: DataFrame) -> DataFrame:
         names = sorted(_mapping_for(self, dataset))
         with transform.as_value_error("TFModel"):
             frame, columns = picked(dataset, list(map(schema.Schema(dataset.schema.fields).find, names)))
@@ -202,7 +204,7 @@ class EstimatorStage(
         return {"args": vars(self.args), "train_fn": self.train_fn}
 
     @classmethod
-    def _restored(cls, engine: Engine, path: str, args: dict[str, Any], train_fn: Any) -> "EstimatorStage":
+    def _restored(cls, engine: Engine, path: str, args: dict[str, Any], train_fn: Any) -> EstimatorStage:
         return cls(train_fn, args)
 
 
@@ -240,7 +242,7 @@ class ModelStage(
             keep_input_cols=False,
         )
 
-    def _transform(self, dataset: Any) -> Any:
+    def _transform(self, dataset: DataFrame) -> DataFrame:
         engine_of(dataset)
         if (place := self._place()) is None:
             raise ValueError("TFModel has no model: call setExportDir with a SavedModel or a .keras file.")
@@ -297,7 +299,7 @@ class ModelStage(
         copy_of: str | None,
         trained_with: Any,
         loading: Any = None,
-    ) -> "ModelStage":
+    ) -> ModelStage:
         model = cls(args)
         model._trained_with = trained_with
         # Read at once, so that the stage can be saved over the place that it came from.
@@ -305,7 +307,7 @@ class ModelStage(
         return model
 
 
-def _mapping_for(stage: Any, dataset: Any) -> dict[str, str]:
+def _mapping_for(stage: Any, dataset: DataFrame) -> dict[str, str]:
     if not (mapping := stage._settings()["input_mapping"]):
         raise ValueError(
             f"Call setInputMapping({{column: tensor}}). The DataFrame's columns are {dataset.columns}."
@@ -317,7 +319,7 @@ class _OwnCopy(dict[str, shipping.Shipped]):
     """The model of a stage that was loaded, or whose export a later fit has replaced, by the place it stands for."""
 
 
-_last_fitted: "weakref.WeakValueDictionary[str, _OwnCopy]" = weakref.WeakValueDictionary()
+_last_fitted: weakref.WeakValueDictionary[str, _OwnCopy] = weakref.WeakValueDictionary()
 _fitting: set[str] = set()
 _fitting_lock = threading.Lock()
 

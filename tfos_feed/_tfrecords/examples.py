@@ -1,5 +1,7 @@
 """Rows to and from `tf.train.Example`, and from `tf.train.SequenceExample`."""
 
+from __future__ import annotations
+
 import datetime
 import decimal
 import math
@@ -7,11 +9,15 @@ import re
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import numpy as np
+from google.protobuf.message import DecodeError
+from pyspark.sql.types import ArrayType, DecimalType, StructField, StructType
 
+from tfos_feed._tfrecords import example_pb2
+from tfos_feed._tfrecords.example_pb2 import Example
 from tfos_feed.errors import DataError
 
 _EPOCH = datetime.datetime(1970, 1, 1)
@@ -31,34 +37,6 @@ class Feature:
     has_steps: bool = False  # It is a SequenceExample's feature list.
 
 
-@cache
-def _example_class() -> Any:
-    """A message with the wire format of both. Importing the real ones costs each task's process seconds."""
-    from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
-
-    repeated = descriptor_pb2.FieldDescriptorProto.LABEL_REPEATED
-    file = descriptor_pb2.FileDescriptorProto(name="example.proto", syntax="proto3")
-    feature = file.message_type.add(name="Feature", oneof_decl=[{"name": "kind"}])
-    for number, kind in enumerate(["bytes", "float", "int64"], 1):
-        values = file.message_type.add(name=f"List{number}").field
-        values.add(name="value", number=1, type=f"TYPE_{kind.upper()}", label=repeated)
-        feature.field.add(name=f"{kind}_list", number=number, type_name=f".List{number}", oneof_index=0)
-    file.message_type.add(name="Steps").field.add(
-        name="feature", number=1, type_name=".Feature", label=repeated
-    )
-    example = file.message_type.add(name="Example")
-    for number, (field, value) in enumerate([("features", "Feature"), ("feature_lists", "Steps")], 1):
-        table = file.message_type.add(name=f"Table{number}")
-        entry = table.nested_type.add(name="FeatureEntry", options={"map_entry": True})
-        entry.field.add(name="key", number=1, type="TYPE_STRING")
-        entry.field.add(name="value", number=2, type_name=f".{value}")
-        table.field.add(name="feature", number=1, type_name=f".{table.name}.FeatureEntry", label=repeated)
-        example.field.add(name=field, number=number, type_name=f".{table.name}")
-    pool = descriptor_pool.DescriptorPool()
-    pool.Add(file)
-    return message_factory.GetMessageClass(pool.FindMessageTypeByName("Example"))
-
-
 def _item(dtype: str) -> str:
     return re.sub(r"^array<(.*)>$", r"\1", dtype)
 
@@ -66,13 +44,9 @@ def _item(dtype: str) -> str:
 def _family(item: str) -> str:
     if item.startswith("decimal"):
         return "whole decimal" if item.endswith(",0)") else "decimal"
-    return (
-        "interval"
-        if re.match("interval (day|hour|minute|second)", item)
-        else "whole"
-        if item in _BITS
-        else item
-    )
+    if re.match("interval (day|hour|minute|second)", item):
+        return "interval"
+    return "whole" if item in _BITS else item
 
 
 def _as_float(value: Any) -> float:
@@ -135,7 +109,7 @@ def encoder(dtypes: Sequence[tuple[str, str]]) -> Callable[[Any], bytes]:
 
 
 def _encode(plans: list[tuple[str, str, bool]], row: Any) -> bytes:
-    example = _example_class()()
+    example = Example()
     row = row.asDict() if hasattr(row, "asDict") else row  # A Row searches for each name.
     for name, family, is_array in plans:
         if (value := row[name]) is None:
@@ -157,15 +131,13 @@ def _encode(plans: list[tuple[str, str, bool]], row: Any) -> bytes:
     return bytes(example.SerializeToString(deterministic=True))
 
 
-def parse(data: bytes) -> Any:
+def parse(data: bytes) -> Example:
     """Protobuf takes almost any message for ours, and sets the fields that it does not know aside."""
-    from google.protobuf.message import DecodeError
-
     try:
-        example = _example_class().FromString(bytes(data))
+        example = Example.FromString(bytes(data))
         example.DiscardUnknownFields()
         size = example.ByteSize()
-        is_all_known = size == len(data) or size == _example_class().FromString(bytes(data)).ByteSize()
+        is_all_known = size == len(data) or size == Example.FromString(bytes(data)).ByteSize()
         if is_all_known and _has_names(example.features) and _has_names(example.feature_lists):
             return example
     except DecodeError:
@@ -173,12 +145,12 @@ def parse(data: bytes) -> Any:
     raise DataError("a record is neither a tf.train.Example nor a tf.train.SequenceExample")
 
 
-def _has_names(table: Any) -> bool:
+def _has_names(table: example_pb2.Features) -> bool:
     """A message that holds Examples parses as features with no value, each named by an inner message's bytes."""
     return all(name.isprintable() or table.feature[name].ByteSize() for name in table.feature)
 
 
-def features_of(example: Any, binary: Collection[str]) -> dict[str, Feature]:
+def features_of(example: Example, binary: Collection[str]) -> dict[str, Feature]:
     found = {name: _seen(each, name in binary) for name, each in example.features.feature.items()}
     for name, steps in example.feature_lists.feature.items():
         merge(found, {name: Feature(None, True, name in binary, True)})
@@ -187,7 +159,7 @@ def features_of(example: Any, binary: Collection[str]) -> dict[str, Feature]:
     return found
 
 
-def _seen(feature: Any, is_binary: bool) -> Feature:
+def _seen(feature: example_pb2.Feature, is_binary: bool) -> Feature:
     kind = feature.WhichOneof("kind")
     values = getattr(feature, kind).value if kind else [b""]
     is_binary = kind in ("bytes_list", None) and (is_binary or not all(map(_is_utf8, values)))
@@ -217,7 +189,7 @@ def merge(seen: dict[str, Feature], more: dict[str, Feature]) -> dict[str, Featu
     return seen
 
 
-def schema_of(features: dict[str, Feature]) -> Any:
+def schema_of(features: dict[str, Feature]) -> StructType:
     from pyspark.sql import types
 
     schema = types.StructType()
@@ -230,20 +202,20 @@ def schema_of(features: dict[str, Feature]) -> Any:
     return schema
 
 
-def decoder(schema: Any) -> Callable[[Any], list[Any]]:
+def decoder(schema: StructType) -> Callable[[Any], list[Any]]:
     """Raises at once for a type that no feature has."""
     return partial(_decode, [_Field(each) for each in schema.fields])
 
 
-def _decode(fields: list["_Field"], example: Any) -> list[Any]:
+def _decode(fields: list[_Field], example: Example) -> list[Any]:
     return [field.value(example) for field in fields]
 
 
 class _Field:
-    def __init__(self, field: Any) -> None:
+    def __init__(self, field: StructField) -> None:
         self._name, self._nullable, self._type = field.name, field.nullable, field.dataType.simpleString()
         self._depth, self._kind = 0, field.dataType
-        while self._kind.typeName() == "array":
+        while isinstance(self._kind, ArrayType):
             self._depth, self._kind = self._depth + 1, self._kind.elementType
         self._family, self._bits = (
             _family(self._kind.simpleString()),
@@ -253,7 +225,7 @@ class _Field:
         if self._family not in _WRITERS or self._depth > 2:
             raise ValueError(f"schema gives {self._name!r} the type {self._type}, which no feature can have.")
 
-    def value(self, example: Any) -> Any:
+    def value(self, example: Example) -> Any:
         name = self._name
         try:
             if name in example.feature_lists.feature:
@@ -273,7 +245,7 @@ class _Field:
             why = f"it holds {error}" if isinstance(error, KeyError) else error
             raise DataError(f"the feature {name!r} does not fit the type {self._type}: {why}") from None
 
-    def _of(self, feature: Any, is_list: bool) -> Any:
+    def _of(self, feature: example_pb2.Feature, is_list: bool) -> Any:
         if (kind := feature.WhichOneof("kind")) is None:
             return None
         values, family = list(getattr(feature, kind).value), self._family
@@ -298,9 +270,9 @@ class _Field:
     def _check_range(self, values: list[Any]) -> None:
         kind = self._kind
         for value in values:
-            if self._family == "whole":
-                fits = -(1 << self._bits - 1) <= value < 1 << self._bits - 1
-            else:
+            if isinstance(kind, DecimalType):
                 fits = abs(value) < 10 ** (kind.precision - kind.scale) and value.scaleb(kind.scale) % 1 == 0
+            else:
+                fits = -(1 << self._bits - 1) <= value < 1 << self._bits - 1
             if not fits:
                 raise ValueError(f"it holds {value}")

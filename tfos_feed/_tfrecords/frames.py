@@ -1,10 +1,12 @@
 """Saving and loading, on the driver."""
 
+from __future__ import annotations
+
 import contextlib
 import secrets
 from collections.abc import Collection
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
 from pyspark.sql import DataFrame, types
@@ -18,6 +20,9 @@ from tfos_feed._spark.engine import Engine
 from tfos_feed._spark.engines import engine_for
 from tfos_feed._tfrecords import examples, tasks
 from tfos_feed.errors import DataError
+
+if TYPE_CHECKING:
+    from pyspark import RDD
 
 
 def save(df: DataFrame, output_dir: str, compression: str | None) -> None:
@@ -72,7 +77,7 @@ def load(
     return session.createDataFrame(rows, schema, verifySchema=False)
 
 
-def _files(engine: Engine, patterns: str, recursive: bool) -> Any:
+def _files(engine: Engine, patterns: str, recursive: bool) -> RDD[Any]:
     storage = engine.storage
     roots = [
         root for root in engine.matching_paths(patterns) if not listing.is_hidden(root.rpartition("/")[2])
@@ -86,7 +91,7 @@ def _files(engine: Engine, patterns: str, recursive: bool) -> Any:
     return engine.whole_files(roots, total)
 
 
-def _surveyed(files: Any, binary_features: Collection[str], place: object) -> types.StructType:
+def _surveyed(files: RDD[Any], binary_features: Collection[str], place: object) -> types.StructType:
     features: dict[str, examples.Feature] = {}
     for seen in files.map(partial(tasks.survey, list(binary_features))).collect():
         if isinstance(seen, DataError):

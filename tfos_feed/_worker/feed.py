@@ -1,15 +1,18 @@
 """The feed, as `map_fun` sees it."""
 
+from __future__ import annotations
+
 import copy
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from tfos_feed._columns.request import Request
+from tfos_feed._columns.request import ColumnChoice, PerColumn, Request
 from tfos_feed._columns.shaping import Shaper
 from tfos_feed._core import dealing, options, steps
 from tfos_feed._core.messages import Name, Round
+from tfos_feed._core.nest import Nest
 from tfos_feed._tfos.next_batch import QueueRows
 from tfos_feed._wire.queues import Manager
 from tfos_feed._worker.batches.batching import Batch, made_by
@@ -18,6 +21,10 @@ from tfos_feed._worker.manager import WorkerManager
 from tfos_feed._worker.passes import as_batches
 from tfos_feed._worker.passes.position import Position
 from tfos_feed.errors import ClusterError, DataError
+
+if TYPE_CHECKING:
+    import keras
+    import tensorflow as tf
 
 _MOST_EMPTY_PASSES = 100_000
 _IMMUTABLE = {int, float, bool, str, bytes, type(None)}
@@ -48,16 +55,36 @@ class Batches:
         self,
         batch_size: int,
         *,
-        columns: Any = None,
+        columns: ColumnChoice = None,
         drop_remainder: bool = False,
         shuffle: int = 0,
         seed: int | None = None,
-        fill_null: Any = None,
-        dtypes: Any = None,
-        pad: Any = None,
-        truncate: Any = None,
-    ) -> Iterator[Any]:
-        """One pass, as NumPy batches. The first read opens it."""
+        fill_null: PerColumn = None,
+        dtypes: PerColumn = None,
+        pad: PerColumn = None,
+        truncate: PerColumn = None,
+    ) -> Iterator[Nest]:
+        """One pass over this worker's rows, as NumPy batches. All workers get the same number of them.
+
+        A batch has the shape of a row, with a leading axis: a dict of arrays for a DataFrame's rows, a tuple for
+        tuples. The last four options take one value for all columns, or a dict by column.
+
+        Args:
+            batch_size: The most rows in a batch of this worker.
+            columns: Which columns, by name or position, arranged in tuples and dicts. Those in a list are stacked
+                into one matrix. "a.b" is a struct's field or a map's key.
+            drop_remainder: Leaves out the last rows, so that all batches are full.
+            shuffle: True for a uniform shuffle of the whole input, or the rows in a buffer of each worker.
+            seed: Makes the shuffle the same in every run.
+            fill_null: Replaces nulls, which are otherwise a `DataError`. A number also replaces NaN.
+            dtypes: A type to cast to, "ragged" for arrays of varying length, or "sparse" for sparse vectors.
+            pad: Pads arrays to this length, or with True to the longest in the batch.
+            truncate: Keeps so many of each array's first items, or if it is negative of its last.
+
+        Example:
+            for x, y in feed.batches(64, columns=(["age", "income"], "label"), shuffle=True):
+                ...
+        """
         request = Request(
             batch_size, columns, drop_remainder, shuffle, seed, fill_null, dtypes, pad, truncate
         )
@@ -68,19 +95,23 @@ class Batches:
         self,
         batch_size: int,
         *,
-        columns: Any = None,
+        columns: ColumnChoice = None,
         drop_remainder: bool = False,
         shuffle: int = options.NO_SHUFFLE,
         seed: int | None = None,
-        fill_null: Any = None,
-        dtypes: Any = None,
-        pad: Any = None,
+        fill_null: PerColumn = None,
+        dtypes: PerColumn = None,
+        pad: PerColumn = None,
         map: Callable[..., Any] | None = None,
-        truncate: Any = None,
-    ) -> Any:
-        """The same as a `tf.data.Dataset`; each iteration is one pass. `map` is applied to each row.
+        truncate: PerColumn = None,
+    ) -> tf.data.Dataset:
+        """The rows as a `tf.data.Dataset` of batches. Each iteration is one pass.
 
-        Unless `shuffle` is given here, Keras's `fit` shuffles the rows as its own `shuffle` says.
+        It takes the arguments of `batches`, and waits for the first rows, to learn their types. `map` is applied to
+        each row, in parallel. Unless `shuffle` is given here, Keras's `fit` shuffles as its own `shuffle` says.
+
+        Example:
+            model.fit(feed.dataset(64, columns=("image", "label")), epochs=feed.num_epochs)
         """
         request = Request(
             batch_size, columns, drop_remainder, shuffle, seed, fill_null, dtypes, pad, truncate
@@ -179,7 +210,14 @@ def _places_by_tensor(mapping: Mapping[str, str]) -> dict[str, list[int]]:
 
 
 class DataFeed(Batches):
-    """A worker's rows. docs/api.md describes every method."""
+    """A worker's share of the rows. Get it from `ctx.get_data_feed()`, which describes the arguments.
+
+    Read it with `dataset` for Keras, with `batches` for NumPy, or row by row with `next_batch`.
+
+    Attributes:
+        validation: Has `batches` and `dataset` over the rows of `train(validation=...)`.
+        extra: The same for each name in `train(extra=...)`.
+    """
 
     def __init__(
         self,
@@ -204,20 +242,24 @@ class DataFeed(Batches):
 
     @property
     def num_epochs(self) -> int:
+        """What `train` was given, or 1 if it leaves that to the workers."""
         return self._round().epochs_wanted(as_rows=False)
 
     @property
     def columns(self) -> list[Name]:
+        """The names of the columns, or a tuple's positions."""
         self._round()
         return list(self._position.fact("columns"))
 
     @property
     def num_rows(self) -> int:
+        """The rows of all workers together. Spark counts them once, when this is first read."""
         self._round()
         rows, self._position.counted = int(self._position.fact("count")), True
         return rows
 
     def steps_per_epoch(self, batch_size: int, drop_remainder: bool = False) -> int:
+        """How many batches of this size each worker gets in an epoch. It has the rows counted."""
         options.whole("batch_size", batch_size, 1)
         return self._steps(self.num_rows, batch_size, drop_remainder)
 
@@ -227,8 +269,18 @@ class DataFeed(Batches):
         position.leave(for_good=True)
         return not position.link.terminated and isinstance(position.wait(None), Round)
 
-    def adapt(self, layers: Mapping[Any, Any], *, fill_null: Any = None, truncate: Any = None) -> None:
-        """Adapts Keras preprocessing layers to all rows, with the same state on every worker."""
+    def adapt(
+        self, layers: Mapping[Any, keras.Layer], *, fill_null: PerColumn = None, truncate: PerColumn = None
+    ) -> None:
+        """Adapts Keras preprocessing layers to all rows, with the same state on every worker. All workers call it.
+
+        Args:
+            layers: A dict from a column to its layer, or from a tuple of columns to a layer or a `FeatureSpace`.
+            fill_null, truncate: As in `batches`.
+
+        Example:
+            feed.adapt({"city": keras.layers.StringLookup(), "age": keras.layers.Normalization(axis=None)})
+        """
         self._round()
         self._node._framework.adapt(self._node._saver, layers, fill_null, truncate)
 
@@ -251,6 +303,7 @@ class DataFeed(Batches):
 
     @property
     def done_feeding(self) -> bool:
+        """The same as `should_stop()`."""
         return self._rows.should_stop()
 
     @done_feeding.setter
@@ -258,6 +311,7 @@ class DataFeed(Batches):
         self._rows.done = done
 
     def should_stop(self) -> bool:
+        """True once `next_batch` has met the end of the rows, or the feed has been stopped."""
         return self._rows.should_stop()
 
     def batch_results(self, results: Iterable[Any]) -> None:

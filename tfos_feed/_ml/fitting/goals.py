@@ -1,5 +1,7 @@
 """Whether a model gives what its estimator needs, and how the labels are to reach it. Found on a first batch."""
 
+from __future__ import annotations
+
 import functools
 import math
 from collections.abc import Callable, Mapping
@@ -25,7 +27,7 @@ class Findings:
     outputs: list[str] = field(default_factory=list)
 
 
-def check(job: Training, model: Any, forward: Forward, results: Tensors, labels: Any) -> Findings:
+def check(job: Training, model: keras.Model, forward: Forward, results: Tensors, labels: Any) -> Findings:
     """`results` and `labels` are those of one batch."""
     if job.goal.kind == "outputs":
         return _for_outputs(job, forward, results, labels)

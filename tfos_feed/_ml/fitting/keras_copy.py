@@ -1,5 +1,7 @@
 """A fitted model in Keras's own format, for `getModel`. That loses some things silently, so the copy is checked."""
 
+from __future__ import annotations
+
 import contextlib
 import tempfile
 from dataclasses import dataclass
@@ -11,6 +13,7 @@ from tensorflow import keras
 
 from tfos_feed._ml import probe
 from tfos_feed._ml.forward import Forward, raw_results
+from tfos_feed._tensorflow.aliases import TensorNest
 from tfos_feed._tensorflow.keras.local_model import own_objects
 
 
@@ -23,7 +26,7 @@ class Copy:
     row_bytes: int = 0
 
 
-def checked(model: Any, forward: Forward, x: Any, scratch: str) -> Copy:
+def checked(model: keras.Model, forward: Forward, x: TensorNest, scratch: str) -> Copy:
     """`x` is a batch of real rows. It raises nothing, as the fitted model scores without this copy."""
     copy = Copy()
     try:
@@ -51,7 +54,7 @@ def checked(model: Any, forward: Forward, x: Any, scratch: str) -> Copy:
     return copy
 
 
-def _layer_that_is_lost(model: Any) -> str:
+def _layer_that_is_lost(model: keras.Model) -> str:
     """The innermost that cannot be made again by itself."""
     for layer in reversed(list(model._flatten_layers())):
         try:

@@ -1,5 +1,7 @@
 """An estimator's fit on a worker. All that could fail after the last epoch is tried before the first."""
 
+from __future__ import annotations
+
 import contextlib
 import inspect
 import math
@@ -7,7 +9,7 @@ import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import tensorflow as tf
@@ -18,9 +20,14 @@ from tfos_feed._ml.fitting import goals, keras_copy
 from tfos_feed._ml.forward import Forward, Tensors
 from tfos_feed._ml.job import Facts, Fitted, NotFinite, Training, WrongParam
 from tfos_feed._tensorflow import dataset as datasets
+from tfos_feed._tensorflow.aliases import Logs
+
+if TYPE_CHECKING:
+    from tfos_feed._worker.context import Context
+    from tfos_feed._worker.feed import Batches, DataFeed
 
 
-def fit(job: Training, ctx: Any) -> Fitted | None:
+def fit(job: Training, ctx: Context) -> Fitted | None:
     options, feed, link = job.strategy_options, ctx.get_data_feed(), ctx._link
     strategy = ctx.strategy(**(options() if callable(options) else options))
     with graph.noting_resources() as resources:
@@ -60,7 +67,7 @@ def fit(job: Training, ctx: Any) -> Fitted | None:
     return Fitted(files, copy.file, copy.loading, facts)
 
 
-def _built(job: Training, feed: Any, entropy: int) -> Any:
+def _built(job: Training, feed: DataFeed, entropy: int) -> keras.Model:
     # With one seed, all workers' layers draw the same constants.
     keras.utils.set_random_seed(entropy % 2**31 if job.seed is None else job.seed)
     takes_feed = "feed" in inspect.signature(job.build).parameters
@@ -71,7 +78,7 @@ def _built(job: Training, feed: Any, entropy: int) -> Any:
 
 
 @contextlib.contextmanager
-def _metrics_at_rest(model: Any) -> Iterator[None]:
+def _metrics_at_rest(model: keras.Model) -> Iterator[None]:
     """A layer may update a metric in its `call`. That takes all workers, and the chief is here alone."""
     with contextlib.ExitStack() as stack:
         for metric in model.metrics:
@@ -79,7 +86,9 @@ def _metrics_at_rest(model: Any) -> Iterator[None]:
         yield
 
 
-def _dataset(job: Training, rows: Any, labels: Any, encode: Callable[[Any], Any] | None = None) -> Any:
+def _dataset(
+    job: Training, rows: Batches, labels: Any, encode: Callable[[Any], Any] | None = None
+) -> tf.data.Dataset:
     columns = tuple(each for each in (job.features, labels, job.weight) if each is not None)
     dataset = rows.dataset(job.batch_size, columns=columns, **job.feed_options)
     if encode is None:
@@ -114,7 +123,7 @@ def _graph_files(job: Training, forward: Forward, resources: list[Any], scratch:
 class _StopIfNotFinite(keras.callbacks.Callback):
     """Logs and weights are the same on all workers, so all raise at one step."""
 
-    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+    def on_epoch_begin(self, epoch: int, logs: Logs | None = None) -> None:
         self._epoch = epoch + 1
 
     def on_train_batch_end(self, batch: int, logs: Mapping[str, Any] | None = None) -> None:

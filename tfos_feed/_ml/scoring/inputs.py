@@ -1,7 +1,9 @@
 """Columns as the tensors that a model's signature asks for."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -12,6 +14,9 @@ from tfos_feed._core.advice import Cure, SetOption
 from tfos_feed._core.nest import Path
 from tfos_feed._core.signature import Spec
 from tfos_feed.errors import DataError
+
+if TYPE_CHECKING:
+    import tensorflow as tf
 
 
 @dataclass(frozen=True)
@@ -38,7 +43,7 @@ class Input:
             found.append(np.diff(ends))
         return found
 
-    def tensors(self, column: Column) -> dict[str, Any]:
+    def tensors(self, column: Column) -> dict[str, tf.Tensor]:
         import tensorflow as tf
 
         from tfos_feed._tensorflow import tensors

@@ -1,15 +1,21 @@
 """Loads a model once for each Python worker, as a function of named tensors."""
 
+from __future__ import annotations
+
 import pickle
 import re
 import tempfile
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tfos_feed._core.signature import Signature, Spec
 from tfos_feed._host import gpus, keras_setup, tensorflow_log
+
+if TYPE_CHECKING:
+    import keras
+    import tensorflow as tf
 
 _MODELS_KEPT = 4
 _ECHOING = ("Identity", "IdentityN", "Reshape", "Squeeze", "ExpandDims", "EnsureShape")
@@ -98,7 +104,7 @@ def _from_fitted(folder: Path, outputs: tuple[str, ...]) -> Loaded:
         )
     specs, call = graph.function(outputs)
 
-    def narrowed(tensor: Any) -> Any:
+    def narrowed(tensor: tf.Tensor) -> tf.Tensor:
         is_wide = outputs and tensor.dtype.is_floating and tensor.shape[1:].num_elements() != 1
         return tf.cast(tensor, tf.float32) if is_wide else tensor
 
@@ -109,7 +115,7 @@ def _from_fitted(folder: Path, outputs: tuple[str, ...]) -> Loaded:
 def _traced(
     owner: Any,
     function: Any,
-    specs: dict[str, Any],
+    specs: dict[str, tf.TypeSpec],
     input_aliases: dict[str, str],
     output_aliases: dict[str, str],
     nameless: bool,
@@ -122,7 +128,7 @@ def _traced(
     return Loaded(owner, lambda **tensors: concrete(*[tensors[name] for name in specs]), signature)
 
 
-def keras_model(file: Any, loading: bytes | None, compile: bool) -> Any:
+def keras_model(file: Any, loading: bytes | None, compile: bool) -> keras.Model:
     import tensorflow as tf
 
     return tf.keras.models.load_model(file, compile=compile, **(pickle.loads(loading) if loading else {}))
@@ -162,11 +168,11 @@ def _why_not(keras_says: str) -> str:
     return f"cannot be loaded: {keras_says}"
 
 
-def _undeclared(model: Any, dtypes: dict[str, str]) -> Any:
+def _undeclared(model: keras.Model, dtypes: dict[str, str]) -> Any:
     """A subclassed model remembers the shapes that it was built with. The types are those of the columns."""
     import tensorflow as tf
 
-    def spec(shape: Any, name: str) -> Any:
+    def spec(shape: Any, name: str) -> tf.TypeSpec:
         if isinstance(shape, dict):
             return {key: spec(child, f"{name}.{key}".removeprefix("input.")) for key, child in shape.items()}
         if shape and isinstance(shape[0], list | tuple):
@@ -188,7 +194,7 @@ def _undeclared(model: Any, dtypes: dict[str, str]) -> Any:
     return spec(shapes, "input")
 
 
-def _specs(tensors: Mapping[str, Any]) -> dict[str, Spec]:
+def _specs(tensors: Mapping[str, tf.Tensor]) -> dict[str, Spec]:
     import tensorflow as tf
 
     return {
@@ -202,7 +208,7 @@ def _specs(tensors: Mapping[str, Any]) -> dict[str, Spec]:
     }
 
 
-def _echoes(function: Any, inputs: Mapping[str, Any]) -> dict[str, str]:
+def _echoes(function: Any, inputs: Mapping[str, tf.Tensor]) -> dict[str, str]:
     """TensorFlow has one type for text and bytes, so only the graph tells that an output is a binary key."""
     import tensorflow as tf
 

@@ -1,8 +1,10 @@
 """A model's results as Arrow arrays, and as a classifier's three columns."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -10,8 +12,11 @@ from tfos_feed._core import labels
 from tfos_feed._core.signature import Output
 from tfos_feed.errors import DataError
 
+if TYPE_CHECKING:
+    import pyarrow as pa
 
-def to_arrow(parts: list[np.ndarray], output: Output) -> Any:
+
+def to_arrow(parts: list[np.ndarray], output: Output) -> pa.Array:
     import pyarrow as pa
 
     alike = len({part.shape[1:] for part in parts}) == 1
@@ -20,7 +25,7 @@ def to_arrow(parts: list[np.ndarray], output: Output) -> Any:
     )
 
 
-def _array(values: np.ndarray, output: Output) -> Any:
+def _array(values: np.ndarray, output: Output) -> pa.Array:
     import pyarrow as pa
 
     if output.form in ("vector", "scalar"):

@@ -1,9 +1,11 @@
 """`transform` in a Spark task: Arrow's columns go through the feed's column code, and then through the model."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -19,6 +21,9 @@ from tfos_feed._ml.scoring import loading, outputs
 from tfos_feed._ml.scoring.inputs import Input
 from tfos_feed._ml.scoring.loading import ModelRef
 from tfos_feed.errors import DataError
+
+if TYPE_CHECKING:
+    import pyarrow as pa
 
 _SLICE_BYTES = 32 << 20
 _BATCH_BYTES = 8 << 20
@@ -37,7 +42,7 @@ class Plan:
     inner_row_bytes: int | None = None
 
 
-def score_batches(plan: Plan, batches: Iterable[Any]) -> Iterator[Any]:
+def score_batches(plan: Plan, batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
     """For `mapInArrow`. Columns before the inputs are handed through."""
     import pyarrow as pa
 
@@ -52,7 +57,7 @@ def score_batches(plan: Plan, batches: Iterable[Any]) -> Iterator[Any]:
         )
 
 
-def score_structs(plan: Plan, structs: Iterable[Any]) -> Iterator[Any]:
+def score_structs(plan: Plan, structs: Iterable[pa.Array]) -> Iterator[pa.Array]:
     """For `arrow_udf`."""
     scorer = _Scorer(plan)
     return (scorer.results(each.flatten()) for each in structs if len(each))
@@ -62,10 +67,11 @@ class _Scorer:
     def __init__(self, plan: Plan) -> None:
         self._plan, self._shaper = plan, Shaper(plan.request)
         self._rules = plan.request.form("train").rules
+        assert isinstance(plan.request.columns, Mapping)
         alone = {column: tensor for tensor, column in plan.request.columns.items() if isinstance(column, str)}
         self._specs = {name: plan.inputs[(t,)][1] for name, t in alone.items() if (t,) in plan.inputs}
 
-    def results(self, columns: list[Any]) -> Any:
+    def results(self, columns: list[pa.Array]) -> pa.Array:
         import pyarrow as pa
 
         from tfos_feed._columns import from_arrow
@@ -90,7 +96,7 @@ class _Scorer:
             raise error._worded_for(plan.caller) from None
         return pa.concat_arrays(parts)
 
-    def _with_example(self, name: Name, column: Any, kind: Any) -> Any:
+    def _with_example(self, name: Name, column: pa.Array, kind: pa.DataType) -> pa.Array:
         """A null is filled to the shape of its neighbours. Where it has none, the signature tells."""
         from tfos_feed._columns.from_arrow import is_list
 

@@ -1,18 +1,20 @@
 """`transform` on the driver: checks the names against the model, and plans the scoring."""
 
+from __future__ import annotations
+
 import contextlib
 import itertools
 import secrets
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from pyspark.ml.functions import array_to_vector
 from pyspark.sql import functions, types
 
 from tfos_feed._columns import schema
-from tfos_feed._columns.request import Request
+from tfos_feed._columns.request import ColumnChoice, Request
 from tfos_feed._core import advice, nest
 from tfos_feed._core.nest import Path
 from tfos_feed._core.signature import ONLY_INPUT, Output, Signature, Spec, bind, composed
@@ -21,6 +23,10 @@ from tfos_feed._ml.stages.shipping import Shipped
 from tfos_feed._spark.columns import inside, picked
 from tfos_feed._spark.engines import engine_of
 from tfos_feed.errors import DataError
+
+if TYPE_CHECKING:
+    from pyspark.sql import DataFrame
+    from pyspark.sql.types import DataType
 
 COLUMN_OPTIONS = "fill_null", "dtypes", "pad", "truncate"
 
@@ -67,14 +73,16 @@ def as_value_error(caller: advice.Caller) -> Iterator[None]:
         raise ValueError(str(error._worded_for(caller))) from None
 
 
-def picks_of(frame: Any, columns: Any, caller: advice.Caller, **options: Any) -> list[schema.Pick]:
+def picks_of(
+    frame: DataFrame | schema.Schema, columns: ColumnChoice, caller: advice.Caller, **options: Any
+) -> list[schema.Pick]:
     """`frame` is a DataFrame, or for many calls its `Schema`."""
     fields = frame if isinstance(frame, schema.Schema) else schema.Schema(frame.schema.fields)
     with as_value_error(caller):
         return schema.picks(fields, Request(1, columns, **options).form("train"))
 
 
-def score(frame: Any, scoring: Transform) -> Any:
+def score(frame: DataFrame, scoring: Transform) -> DataFrame:
     kinds = _kinds(frame, scoring)
     reference, signature = _describe(frame, scoring, kinds)
     columns, inputs = _bind(scoring, signature, kinds)
@@ -108,7 +116,9 @@ def score(frame: Any, scoring: Transform) -> Any:
     return scored.select("*", *results).drop(struct)
 
 
-def _with_results(frame: Any, picks: list[schema.Pick], keeps: bool, plan: task.Plan, results: Any) -> Any:
+def _with_results(
+    frame: DataFrame, picks: list[schema.Pick], keeps: bool, plan: task.Plan, results: Any
+) -> DataFrame:
     """The columns that it `keeps` are the very ones of `frame`, as after Spark's own `transform`."""
     engine = engine_of(frame)
     # From Spark 4.1 on, the other columns need not come to Python.
@@ -133,9 +143,9 @@ def _with_results(frame: Any, picks: list[schema.Pick], keeps: bool, plan: task.
     return engine.with_columns_as_before(scored, frame) if keeps else scored
 
 
-def _kinds(frame: Any, scoring: Transform) -> dict[str, dict[Path, Any]]:
+def _kinds(frame: DataFrame, scoring: Transform) -> dict[str, dict[Path, DataType]]:
     """For each tensor the Spark types of its leaves: one, unless its column is a struct or a map."""
-    found: dict[str, dict[Path, Any]] = {}
+    found: dict[str, dict[Path, DataType]] = {}
     fields = schema.Schema(frame.schema.fields)
     for tensor, columns in scoring.inputs.items():
         try:
@@ -150,17 +160,17 @@ def _kinds(frame: Any, scoring: Transform) -> dict[str, dict[Path, Any]]:
     return found
 
 
-def _stacked(kinds: Iterable[Any]) -> dict[Path, Any]:
+def _stacked(kinds: Iterable[DataType]) -> dict[Path, DataType]:
     """The widest stands for all."""
     return {(): max(kinds, key=lambda kind: {"boolean": 0, "integer": 1, "long": 2}.get(_item(kind), 3))}
 
 
-def _item(kind: Any) -> str:
+def _item(kind: DataType) -> str:
     return str(kind.typeName())
 
 
 def _describe(
-    frame: Any, scoring: Transform, kinds: dict[str, dict[Path, Any]]
+    frame: DataFrame, scoring: Transform, kinds: dict[str, dict[Path, DataType]]
 ) -> tuple[loading.ModelRef, Signature]:
     engine, model = engine_of(frame), scoring.model
     dtypes = tuple(
@@ -189,7 +199,7 @@ def _describe(
 
 
 def _bind(
-    scoring: Transform, signature: Signature, kinds: dict[str, dict[Path, Any]]
+    scoring: Transform, signature: Signature, kinds: dict[str, dict[Path, DataType]]
 ) -> tuple[dict[str, Any], dict[Path, tuple[str, Spec]]]:
     columns = dict(scoring.inputs)
     for tensor, leaves in kinds.items():
@@ -212,7 +222,7 @@ def _options(
     scoring: Transform,
     columns: dict[str, Any],
     inputs: dict[Path, tuple[str, Spec]],
-    kinds: dict[str, dict[Path, Any]],
+    kinds: dict[str, dict[Path, DataType]],
 ) -> dict[str, Any]:
     options = {name: scoring.options.get(name) for name in COLUMN_OPTIONS}
     read = {name for each in columns.values() for name in ([each] if isinstance(each, str) else each)}
@@ -274,7 +284,7 @@ def _outputs(
     return outputs
 
 
-def _spark_type(output: Output, spec: Spec | None) -> Any:
+def _spark_type(output: Output, spec: Spec | None) -> DataType:
     if spec:
         about = f"The output {output.tensor!r}, a {spec.dtype} of shape {spec.shape},"
         if spec.dtype not in _TYPES or not spec.shape or spec.ragged_rank or spec.sparse:
@@ -285,7 +295,7 @@ def _spark_type(output: Output, spec: Spec | None) -> Any:
     if output.form in ("scalar", "vector"):
         return types.DoubleType() if output.form == "scalar" else types.ArrayType(types.DoubleType())
     assert spec and spec.shape
-    kind: Any = types.BinaryType() if output.form == "binary" else _TYPES[spec.dtype]
+    kind: DataType = types.BinaryType() if output.form == "binary" else _TYPES[spec.dtype]
     for _ in spec.shape[1:]:
         kind = types.ArrayType(kind)
     return kind

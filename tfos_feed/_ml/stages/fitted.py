@@ -4,11 +4,13 @@ model/  what it scores with: the SavedModel of `_ml/graph.py`, or in format 1 a 
 keras/  from format 2 on, the .keras file for `getModel`, unless Keras's format would change the model
 """
 
+from __future__ import annotations
+
 import secrets
 import tempfile
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tfos_feed._core.signature import PYTHON_CALLS
 from tfos_feed._ml.job import Facts, Fitted
@@ -16,6 +18,9 @@ from tfos_feed._ml.scoring.loading import keras_model
 from tfos_feed._ml.stages import shipping
 from tfos_feed._ml.stages.shipping import Shipped
 from tfos_feed._spark.engine import Engine
+
+if TYPE_CHECKING:
+    pass
 
 
 @dataclass(frozen=True)
@@ -25,7 +30,7 @@ class Contents:
     facts: Facts
 
     @classmethod
-    def of(cls, fitted: Fitted, name: str) -> "Contents":
+    def of(cls, fitted: Fitted, name: str) -> Contents:
         def shipped(files: dict[str, bytes], loading: bytes | None = None) -> Shipped:
             return Shipped(name, secrets.token_hex(16), files, loading)
 
@@ -33,7 +38,7 @@ class Contents:
         return cls(shipped(fitted.graph), keras, fitted.facts)
 
     @classmethod
-    def restored(cls, engine: Engine, path: str, loading: bytes | None, **facts: Any) -> "Contents":
+    def restored(cls, engine: Engine, path: str, loading: bytes | None, **facts: Any) -> Contents:
         known, scoring = Facts(**facts), shipping.ship(engine, f"{path}/model", loading)
         if scoring.is_keras or known.why_no_keras:
             return cls(scoring, scoring if scoring.is_keras else None, known)

@@ -1,10 +1,12 @@
 """What the estimators of `tfos_feed.ml` have in common, and what their fitted models do."""
 
+from __future__ import annotations
+
 import inspect
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from pyspark.ml import Estimator, Model
 from pyspark.sql import SparkSession, functions, types
@@ -24,6 +26,10 @@ from tfos_feed._spark.engine import Engine
 from tfos_feed._spark.engines import engine_for, engine_of
 from tfos_feed.errors import ClusterError, DataError
 
+if TYPE_CHECKING:
+    import keras
+    from pyspark.sql import DataFrame
+
 
 class FittedStage(Model, keras_params.ModelParams, Saved):
     _format = 2
@@ -34,7 +40,7 @@ class FittedStage(Model, keras_params.ModelParams, Saved):
         self.report: TFCluster.TrainReport | None = None
         self._contents: Contents
 
-    def getModel(self) -> Any:
+    def getModel(self) -> keras.Model:
         """The Keras model, loaded anew in this process.
 
         Raises ValueError, naming the layer, where Keras's saving and loading would change what the model computes.
@@ -45,7 +51,7 @@ class FittedStage(Model, keras_params.ModelParams, Saved):
         """Writes the model as a SavedModel, for serving, to any file system of Spark's."""
         self._contents.export(engine_for(SparkSession.builder.getOrCreate()), os.fspath(path))
 
-    def _scored(self, dataset: Any, columns: Mapping[str, str], **how: Any) -> Any:
+    def _scored(self, dataset: DataFrame, columns: Mapping[str, str], **how: Any) -> DataFrame:
         """`how` has further fields of `Transform`."""
         engine_of(dataset)
         if not any(columns.values()):
@@ -105,11 +111,11 @@ class FittingStage(Estimator[Any], keras_params.TrainingParams, Saved):
                 f"build{signature} cannot be called with the hyperparameters {list(given)}: {error}."
             ) from None
 
-    def _goal(self, dataset: Any) -> job.Goal:
+    def _goal(self, dataset: DataFrame) -> job.Goal:
         """Also checks the labels."""
         raise NotImplementedError
 
-    def _fit(self, dataset: Any) -> FittedStage:
+    def _fit(self, dataset: DataFrame) -> FittedStage:
         engine_of(dataset)
         self._check_build(inspect.Signature.bind)
         cluster_options, train_options = self.getClusterOptions() or {}, dict(self.getTrainOptions() or {})
@@ -161,9 +167,9 @@ class FittingStage(Estimator[Any], keras_params.TrainingParams, Saved):
         except ClusterError as error:
             cause = error.__cause__
             if isinstance(cause, job.NotFinite):
-                frames = [
-                    each for each in (dataset, train_options.get("validation")) if hasattr(each, "schema")
-                ]
+                frames = [dataset]
+                if hasattr(train_options.get("validation"), "schema"):
+                    frames.append(train_options["validation"])
                 raise not_finite.error_for(
                     str(cause), frames, columns, feed_options.get("fill_null")
                 ) from None
@@ -178,7 +184,7 @@ class FittingStage(Estimator[Any], keras_params.TrainingParams, Saved):
             add_param(model, name)
         return self._copyValues(model._resetUid(self.uid))
 
-    def _largest_label(self, dataset: Any) -> int:
+    def _largest_label(self, dataset: DataFrame) -> int:
         """Also checks that the labels are classes."""
         rule, name = (
             "Labels are class numbers: 0, 1, 2 and so on. StringIndexer makes those.",
@@ -194,7 +200,7 @@ class FittingStage(Estimator[Any], keras_params.TrainingParams, Saved):
             raise ValueError(f"Column {name!r} holds {wrong:g}. {rule}")
         return int(largest or 0)
 
-    def _column(self, dataset: Any, name: str, kinds: Any, rule: str) -> tuple[Any, Any]:
+    def _column(self, dataset: DataFrame, name: str, kinds: Any, rule: str) -> tuple[Any, Any]:
         """The rows under plain names, and that column among them."""
         [pick] = transform.picks_of(dataset, name, "ml")
         if not isinstance(pick.kind, kinds):

@@ -1,20 +1,28 @@
 """After a fit has come to NaN: which of its columns held NaN or infinity."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
 from pyspark.ml.functions import array_to_vector, vector_to_array
 from pyspark.sql import functions
-from pyspark.sql.types import ArrayType, DoubleType
+from pyspark.sql.types import ArrayType, DataType, DoubleType, MapType, StructType
 
+from tfos_feed._columns.request import PerColumn
 from tfos_feed._core import nest
 from tfos_feed._core.advice import Cure, SetOption
+from tfos_feed._core.nest import Nest
 from tfos_feed._ml.scoring import transform
 from tfos_feed._spark.columns import picked
 from tfos_feed.errors import ClusterError, DataError
 
+if TYPE_CHECKING:
+    from pyspark.sql import Column as SparkColumn
+    from pyspark.sql import DataFrame
 
-def error_for(what: str, frames: Sequence[Any], names: Any, fill_null: Any) -> ClusterError:
+
+def error_for(what: str, frames: Sequence[DataFrame], names: Nest, fill_null: PerColumn) -> ClusterError:
     """`what` is the sentence from the workers, and `names` is a nest of the columns that were fed."""
     found: dict[str, None] = {}
     for frame in frames:
@@ -35,7 +43,7 @@ def error_for(what: str, frames: Sequence[Any], names: Any, fill_null: Any) -> C
     return DataError(f"{what} These columns held NaN or infinity: {list(found)}.", cure)._worded_for("ml")
 
 
-def _is_bad(column: Any, kind: Any, counts_nan: bool) -> Any:
+def _is_bad(column: SparkColumn, kind: DataType, counts_nan: bool) -> SparkColumn:
     name = kind.typeName()
     if name in ("float", "double"):
         is_infinite = functions.abs(column) == float("inf")
@@ -44,13 +52,13 @@ def _is_bad(column: Any, kind: Any, counts_nan: bool) -> Any:
         for_null = array_to_vector(functions.array(functions.lit(0.0)))
         values = vector_to_array(functions.coalesce(column, for_null))
         return _is_bad(values, ArrayType(DoubleType()), counts_nan)
-    if name == "array":
+    if isinstance(kind, ArrayType):
         return functions.exists(column, lambda item: _is_bad(item, kind.elementType, counts_nan))
-    if name == "map":
+    if isinstance(kind, MapType):
         return functions.exists(
             functions.map_values(column), lambda item: _is_bad(item, kind.valueType, counts_nan)
         )
     is_bad = functions.lit(False)
-    for field in kind.fields if name == "struct" else ():
+    for field in kind.fields if isinstance(kind, StructType) else ():
         is_bad |= _is_bad(column.getField(field.name), field.dataType, counts_nan)
     return is_bad

@@ -1,18 +1,27 @@
 """A DataFrame's columns as Spark knows them: by an id, which `df["key"]` and a table's alias go by."""
 
-from typing import Any
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
 
 from pyspark.sql import Column
 
+from tfos_feed._spark.classic.context import jvm_of
 
-def column_at(frame: Any, position: int) -> Any:
+if TYPE_CHECKING:
+    from py4j.java_gateway import JavaObject
+    from pyspark.sql import Column as SparkColumn
+    from pyspark.sql import DataFrame
+
+
+def column_at(frame: DataFrame, position: int) -> SparkColumn:
     """Whatever its name is, and however many columns have it."""
     return _column(frame, _attributes(frame).apply(position))
 
 
-def as_before(frame: Any, before: Any) -> Any:
+def as_before(frame: DataFrame, before: DataFrame) -> DataFrame:
     """`frame` starts with copies of the columns of `before`, which become those very columns again."""
-    jvm, now, then = frame.sparkSession._jvm, _attributes(frame), _attributes(before)
+    jvm, now, then = jvm_of(frame.sparkSession), _attributes(frame), _attributes(before)
     alias = jvm.org.apache.spark.sql.catalyst.expressions.Alias
     nothing = jvm.PythonUtils.toSeq([])
     columns = [column_at(frame, position) for position in range(now.size())]
@@ -24,14 +33,14 @@ def as_before(frame: Any, before: Any) -> Any:
     return frame.select(*columns)
 
 
-def _attributes(frame: Any) -> Any:
+def _attributes(frame: DataFrame) -> JavaObject:
     return frame._jdf.queryExecution().analyzed().output()
 
 
-def _column(frame: Any, expression: Any) -> Any:
+def _column(frame: DataFrame, expression: JavaObject) -> SparkColumn:
     import pyspark
 
-    sql = frame.sparkSession._jvm.org.apache.spark.sql
+    sql = jvm_of(frame.sparkSession).org.apache.spark.sql
     if pyspark.__version__.startswith("3."):
         return Column(sql.Column(expression))
     return Column(sql.Column(sql.classic.ExpressionColumnNode.apply(expression)))

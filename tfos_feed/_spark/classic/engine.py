@@ -1,5 +1,7 @@
 """The `Engine` of a SparkContext."""
 
+from __future__ import annotations
+
 import contextlib
 import functools
 from collections.abc import Callable, Iterable
@@ -14,13 +16,14 @@ from tfos_feed._spark.inputs import Rows, Stream
 from tfos_feed.errors import DataError
 
 if TYPE_CHECKING:
+    from pyspark import RDD, Broadcast
     from pyspark.sql import Column, DataFrame, SparkSession
 
 _SPLIT_BYTES = 128 << 20
 
 
 class _Tasks(Tasks):
-    def __init__(self, rdd: Any) -> None:
+    def __init__(self, rdd: RDD[Any]) -> None:
         self._rdd = rdd
 
     def run(self) -> list[Any]:
@@ -67,10 +70,10 @@ class ClassicEngine(Engine):
         # Spark does not release an executor that holds a cached block.
         return _Tasks(rdd.persist() if keep_executors and self.deployment.is_dynamic else rdd)
 
-    def broadcast(self, value: object) -> Any:
+    def broadcast(self, value: object) -> Broadcast[Any]:
         return self._sc.broadcast(value)
 
-    def take_broadcasts(self) -> dict[int, Any]:
+    def take_broadcasts(self) -> dict[int, Broadcast[Any]]:
         found = {each._jbroadcast.id(): each for each in self._sc._pickled_broadcast_vars}
         self._sc._pickled_broadcast_vars.clear()
         return found
@@ -93,21 +96,21 @@ class ClassicEngine(Engine):
     def matching_paths(self, patterns: str) -> list[str]:
         return self.storage.matches(patterns)
 
-    def whole_files(self, paths: list[str], total_bytes: int) -> Any:
+    def whole_files(self, paths: list[str], total_bytes: int) -> RDD[Any]:
         return self.storage.whole_files(
             paths, min(total_bytes // self._sc.defaultParallelism + 1, _SPLIT_BYTES)
         )
 
-    def session(self) -> "SparkSession":
+    def session(self) -> SparkSession:
         from pyspark.sql import SparkSession
 
         self._session = self._session or SparkSession.builder.getOrCreate()
         return self._session
 
-    def column_at(self, frame: "DataFrame", position: int) -> "Column":
+    def column_at(self, frame: DataFrame, position: int) -> Column:
         return attributes.column_at(frame, position)
 
-    def with_columns_as_before(self, frame: "DataFrame", before: "DataFrame") -> "DataFrame":
+    def with_columns_as_before(self, frame: DataFrame, before: DataFrame) -> DataFrame:
         return attributes.as_before(frame, before)
 
     def data_error_in(self, error: Exception) -> DataError | None:

@@ -1,15 +1,20 @@
 """A SparkContext's executors."""
 
+from __future__ import annotations
+
 import re
 import sys
-from typing import Any
+from typing import TYPE_CHECKING
 
 from tfos_feed._spark.classic import context
 from tfos_feed._spark.engine import Executors
 
+if TYPE_CHECKING:
+    from pyspark import SparkContext
+
 
 class ClassicExecutors(Executors):
-    def __init__(self, sc: Any) -> None:
+    def __init__(self, sc: SparkContext) -> None:
         self._sc = sc
 
     def live(self) -> int:
@@ -19,7 +24,7 @@ class ClassicExecutors(Executors):
 
     def asked_for(self) -> int:
         sc = self._sc
-        if local_cluster := re.match(r"local-cluster\[\s*(\d+)", sc.master):
+        if local_cluster := re.match(r"local-cluster\[\s*(\d+)", context.master_of(sc)):
             return int(local_cluster[1])
         if context.has_one_jvm(sc):
             return 1
@@ -28,7 +33,7 @@ class ClassicExecutors(Executors):
         if context.is_dynamic(sc):
             limit = int(context.setting(sc, "spark.dynamicAllocation.maxExecutors") or sys.maxsize)
             return min(limit, by_cores or limit)
-        if sc.master.startswith("spark://"):
+        if context.master_of(sc).startswith("spark://"):
             return by_cores or 1
         return int(context.setting(sc, "spark.executor.instances") or 2)
 

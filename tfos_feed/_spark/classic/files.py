@@ -1,24 +1,31 @@
 """Any file system that Spark can use, through the driver's Hadoop FileSystem and its credentials."""
 
+from __future__ import annotations
+
 import contextlib
 import re
 import tempfile
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tfos_feed._core.log import log
 from tfos_feed._spark.classic import context as spark
 from tfos_feed._spark.files import ChecksumError, Entry, LocalFiles, Storage
 from tfos_feed._wire.file_client import PIECE
 
+if TYPE_CHECKING:
+    from py4j.java_gateway import JavaObject
+    from pyspark import RDD, SparkContext
+    from pyspark.sql import SparkSession
+
 
 class HadoopFiles(LocalFiles):
     """Bytes pass to and from the JVM through a scratch file, as Py4J would send them as text."""
 
-    def __init__(self, sc: Any, filesystem: Any) -> None:
-        self._jvm, self._fs, self._scratch = sc._jvm, filesystem, sc._temp_dir
-        self._path = sc._jvm.org.apache.hadoop.fs.Path
-        self._copy = sc._jvm.org.apache.commons.io.IOUtils.copyLarge
+    def __init__(self, sc: SparkContext, filesystem: JavaObject) -> None:
+        self._jvm, self._fs, self._scratch = spark.jvm_of(sc), filesystem, sc._temp_dir
+        self._path = spark.jvm_of(sc).org.apache.hadoop.fs.Path
+        self._copy = spark.jvm_of(sc).org.apache.commons.io.IOUtils.copyLarge
 
     def stat(self, path: str) -> Entry | None:
         with _as_os_error(path):
@@ -71,7 +78,7 @@ class HadoopFiles(LocalFiles):
                 yield data
 
 
-def _entry(status: Any) -> Entry:
+def _entry(status: JavaObject) -> Entry:
     return Entry(
         status.getPath().getName(), status.isDirectory(), status.getLen(), status.getModificationTime()
     )
@@ -114,7 +121,7 @@ def _chain(error: Exception) -> list[str]:
 
 
 class HadoopStorage(Storage):
-    def __init__(self, sc: Any, session: Any) -> None:
+    def __init__(self, sc: SparkContext, session: SparkSession | None) -> None:
         self._sc, self._session = sc, session
         self._warned: set[str] = set()
 
@@ -125,7 +132,7 @@ class HadoopStorage(Storage):
 
     def resolve(self, uri: str) -> tuple[LocalFiles, str]:
         with _as_os_error(uri):
-            path = self._sc._jvm.org.apache.hadoop.fs.Path(uri)
+            path = spark.jvm_of(self._sc).org.apache.hadoop.fs.Path(uri)
             filesystem = path.getFileSystem(spark.hadoop_settings(self._sc, self._session))
             full = str(filesystem.makeQualified(path).toString())
         return LocalFiles() if full.startswith("file:") else HadoopFiles(self._sc, filesystem), full
@@ -139,7 +146,10 @@ class HadoopStorage(Storage):
             files, path = self.resolve(patterns)
             if files.stat(path):
                 return [path]
-        hadoop, settings = self._sc._jvm.org.apache.hadoop, spark.hadoop_settings(self._sc, self._session)
+        hadoop, settings = (
+            spark.jvm_of(self._sc).org.apache.hadoop,
+            spark.hadoop_settings(self._sc, self._session),
+        )
         found: list[str] = []
         with _as_os_error(patterns):
             job = hadoop.mapred.JobConf(settings)
@@ -150,12 +160,12 @@ class HadoopStorage(Storage):
                 found += [str(status.getPath().toString()) for status in statuses]
         return found
 
-    def whole_files(self, paths: list[str], split_bytes: int) -> Any:
+    def whole_files(self, paths: list[str], split_bytes: int) -> RDD[Any]:
         """`sc.binaryFiles` of these files and folders at any depth, under the session's settings."""
         from pyspark import RDD
         from pyspark.serializers import NoOpSerializer, PairDeserializer, UTF8Deserializer
 
-        jvm, settings = self._sc._jvm, spark.hadoop_settings(self._sc, self._session)
+        jvm, settings = spark.jvm_of(self._sc), spark.hadoop_settings(self._sc, self._session)
         literal = (re.sub(r"([][{}*?\\])", r"\\\1", path) for path in paths)
         escaped = map(jvm.org.apache.hadoop.util.StringUtils.escapeString, literal)
         settings.set("mapreduce.input.fileinputformat.inputdir", ",".join(escaped))

@@ -1,18 +1,24 @@
 """Our jobs on a SparkContext: their tags, their task slots, and what their errors mean."""
 
+from __future__ import annotations
+
 import contextlib
 import re
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tfos_feed._core.failures import Failure
 from tfos_feed._spark.classic.pinning import own_jvm_thread
 from tfos_feed._spark.engine import Jobs, Scope, SlotUse
 from tfos_feed.errors import DataError
 
+if TYPE_CHECKING:
+    from py4j.java_gateway import JavaObject
+    from pyspark import SparkContext
+
 
 class ClassicJobs(Jobs):
-    def __init__(self, sc: Any) -> None:
+    def __init__(self, sc: SparkContext) -> None:
         self._sc = sc
 
     def is_stopped(self) -> bool:
@@ -67,5 +73,5 @@ def raised_in_a_task(error: Exception, kind: str) -> str | None:
     return None
 
 
-def _tags_of(stage: Any) -> str:
+def _tags_of(stage: JavaObject) -> str:
     return str(stage.taskSet().properties().getProperty("spark.job.tags", ""))

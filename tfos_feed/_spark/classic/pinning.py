@@ -5,10 +5,15 @@ threads draw on one pool of connections: our tags would stay on threads that the
 job could start without them.
 """
 
+from __future__ import annotations
+
 import contextlib
 import threading
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from pyspark import SparkContext
 
 
 class _Own(threading.local):
@@ -20,13 +25,14 @@ _own = _Own()
 
 
 @contextlib.contextmanager
-def own_jvm_thread(sc: Any) -> Iterator[None]:
+def own_jvm_thread(sc: SparkContext) -> Iterator[None]:
     """For this thread's calls. The JVM's thread ends with the block, and its properties with it."""
     from py4j.clientserver import ClientServer
 
     if isinstance(sc._gateway, ClientServer):
         yield
         return
+    assert sc._gateway is not None
     client = sc._gateway._gateway_client
     _keep_own_connections_apart(client)
     with contextlib.closing(client._create_connection()) as _own.connection:

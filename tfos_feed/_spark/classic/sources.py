@@ -1,18 +1,25 @@
 """An RDD or a DataFrame, as the jobs that feed, count and score it."""
 
+from __future__ import annotations
+
 import pickle
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tfos_feed._columns import schema, together
 from tfos_feed._core.messages import RUN_PROPERTY, ColumnSpec, Name, Route
 from tfos_feed._spark import columns as picking
 from tfos_feed._spark.inputs import FeedTask, Rows, ScoringTask
 
+if TYPE_CHECKING:
+    from py4j.java_gateway import JavaObject
+    from pyspark import RDD
+    from pyspark.sql import DataFrame, SparkSession
+
 
 class RDDSource(Rows):
-    def __init__(self, rdd: Any) -> None:
+    def __init__(self, rdd: RDD[Any]) -> None:
         self._rdd = rdd
 
     def check(self, form: ColumnSpec) -> None:
@@ -40,7 +47,7 @@ class RDDSource(Rows):
 
         return next(iter(self._rdd.map(names_of).take(1)), [])
 
-    def scored(self, task: ScoringTask) -> Any:
+    def scored(self, task: ScoringTask) -> RDD[Any]:
         from tfos_feed._feeder.inference import score_rows
 
         return self._rdd.mapPartitions(partial(score_rows, *task))
@@ -49,11 +56,11 @@ class RDDSource(Rows):
 class FrameSource(Rows):
     has_schema = True
 
-    def __init__(self, frame: Any) -> None:
+    def __init__(self, frame: DataFrame) -> None:
         self._frame = frame
         self._fields = list(frame.schema.fields)
         self._schema = schema.Schema(self._fields)
-        self._planned: dict[tuple[Route, ColumnSpec], Any] = {}
+        self._planned: dict[tuple[Route, ColumnSpec], JavaObject] = {}
 
     def check(self, form: ColumnSpec) -> None:
         if not form.as_rows:
@@ -77,6 +84,7 @@ class FrameSource(Rows):
         if len(left := task.partitions_left(task.run, count := planned.getNumPartitions())) == count:
             planned.count()
         else:
+            assert sc._gateway is not None and sc._jvm is not None
             numbers = sc._gateway.new_array(sc._jvm.int, len(left))
             numbers[:] = left
             planned.toJavaRDD().collectPartitions(numbers)
@@ -87,7 +95,7 @@ class FrameSource(Rows):
     def columns(self) -> list[Name]:
         return [field.name for field in self._fields]
 
-    def scored(self, task: ScoringTask) -> Any:
+    def scored(self, task: ScoringTask) -> RDD[Any]:
         """All columns go as Arrow, since it is not known yet how the workers will read them."""
         from pyspark.sql.functions import udf
 
@@ -115,12 +123,12 @@ class FrameSource(Rows):
         )
 
 
-def _binary_type(session: Any) -> type:
+def _binary_type(session: SparkSession) -> type:
     setting = "spark.sql.execution.pyspark.binaryAsBytes"  # From Spark 4.1 on.
     return bytes if session.conf.isModifiable(setting) and session.conf.get(setting) == "true" else bytearray
 
 
-def _only(frame: Any, picks: Sequence[schema.Pick]) -> Any:
+def _only(frame: DataFrame, picks: Sequence[schema.Pick]) -> DataFrame:
     """Under their own names where those will do, since renaming makes Spark copy every row."""
     names = frame.columns
     own = [names[pick.position] for pick in picks if not pick.steps]
@@ -131,7 +139,7 @@ def _only(frame: Any, picks: Sequence[schema.Pick]) -> Any:
     return frame.select(columns)
 
 
-def _grouped(frame: Any) -> tuple[Any, together.Groups | None]:
+def _grouped(frame: DataFrame) -> tuple[DataFrame, together.Groups | None]:
     import pyspark
 
     groups = together.groups([field.dataType.typeName() for field in frame.schema])
@@ -140,7 +148,7 @@ def _grouped(frame: Any) -> tuple[Any, together.Groups | None]:
     return frame.selectExpr(together.expressions(frame.columns, groups)), groups
 
 
-def of(data: Any, argument: str) -> RDDSource | FrameSource:
+def of(data: object, argument: str) -> RDDSource | FrameSource:
     from pyspark import RDD
     from pyspark.sql import DataFrame
 

@@ -1,13 +1,18 @@
 """Puts the error that ends a driver into YARN's diagnostics. Spark itself gives those only Python's exit code."""
 
-from typing import Any
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
 
 from tfos_feed._core.log import log
+
+if TYPE_CHECKING:
+    from py4j.java_gateway import JVMView
 
 _MOST_CHARACTERS = 8000
 
 
-def fail_the_attempt(jvm: Any, error: BaseException) -> None:
+def fail_the_attempt(jvm: JVMView, error: BaseException) -> None:
     """The application master ends with this, so it has to be the last thing that the driver does."""
     try:
         module = getattr(getattr(jvm.org.apache.spark.deploy.yarn, "ApplicationMaster$"), "MODULE$")

@@ -1,14 +1,16 @@
 """`feed.adapt`: each worker sums up its rows, all exchange their summaries, and each merges them alike."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import tensorflow as tf
 
 from tfos_feed._columns import arrays
-from tfos_feed._columns.layouts import Column, Ragged
-from tfos_feed._columns.request import Request
+from tfos_feed._columns.layouts import Column
+from tfos_feed._columns.request import PerColumn, Request
 from tfos_feed._columns.shaping import Shaper
 from tfos_feed._core import nest
 from tfos_feed._core.nest import Path
@@ -19,12 +21,19 @@ from tfos_feed._worker.passes import as_batches
 from tfos_feed._worker.passes.position import Position
 from tfos_feed.errors import DataError
 
+if TYPE_CHECKING:
+    import keras
+
 _BATCH = 2048
 _SKETCH = 100_000  # Up to twice this many values a worker, bin boundaries are those of one process exactly.
 
 
 def adapt(
-    position: Position, folder: Folder, layers: Mapping[Any, Any], fill_null: Any, truncate: Any
+    position: Position,
+    folder: Folder,
+    layers: Mapping[Any, keras.Layer],
+    fill_null: PerColumn,
+    truncate: PerColumn,
 ) -> None:
     if not isinstance(layers, Mapping) or not layers:
         raise TypeError("feed.adapt takes a dict from a column, or a tuple of columns, to a layer.")
@@ -36,11 +45,11 @@ def adapt(
             internals.finish_feature_space(layer)
 
 
-def _is_a_feature_space(layer: Any) -> bool:
+def _is_a_feature_space(layer: keras.Layer) -> bool:
     return any(kind.__name__ == "FeatureSpace" for kind in type(layer).__mro__)
 
 
-def _columns_and_layers(key: Any, layer: Any) -> list[tuple[Any, Any]]:
+def _columns_and_layers(key: Any, layer: keras.Layer) -> list[tuple[Any, Any]]:
     """A `FeatureSpace` has a layer for each feature, which reads the column of that name, or at that position."""
     if not _is_a_feature_space(layer):
         return [(list(key) if isinstance(key, tuple) else key, layer)]
@@ -56,7 +65,11 @@ def _columns_and_layers(key: Any, layer: Any) -> list[tuple[Any, Any]]:
 
 
 def _adapt_together(
-    position: Position, folder: Folder, pairs: list[tuple[Any, Any]], fill_null: Any, truncate: Any
+    position: Position,
+    folder: Folder,
+    pairs: list[tuple[Any, Any]],
+    fill_null: PerColumn,
+    truncate: PerColumn,
 ) -> None:
     """A resumed run takes the summaries from its checkpoint, as the weights fit only what came of those."""
     # A layer that stands under several columns learns from them all.
@@ -77,7 +90,11 @@ def _adapt_together(
 
 
 def _read(
-    position: Position, pairs: list[tuple[Any, Any]], learners: dict[int, Any], fill_null: Any, truncate: Any
+    position: Position,
+    pairs: list[tuple[Any, Any]],
+    learners: dict[int, Any],
+    fill_null: PerColumn,
+    truncate: PerColumn,
 ) -> None:
     wanted, layers = zip(*pairs, strict=True)
     request = Request(_BATCH, wanted, fill_null=fill_null, truncate=truncate)
@@ -92,7 +109,7 @@ def _read(
             learners[id(layer)].add(column, path)
 
 
-def _learner(layer: Any) -> Any:
+def _learner(layer: keras.Layer) -> Any:
     kinds = {kind.__name__ for kind in type(layer).__mro__}
     for name, learner in _LEARNERS.items():
         if name in kinds:
@@ -103,14 +120,14 @@ def _learner(layer: Any) -> Any:
 
 
 def _numbers(column: Column, path: Path) -> np.ndarray:
-    column = arrays.regular(column)
-    if isinstance(column, Ragged) or arrays.is_text(column):
+    column = arrays.regular(arrays.dense(column))
+    if not isinstance(column, np.ndarray) or arrays.is_text(column):
         raise DataError(f"{nest.label(path)} has to hold numbers, or arrays of one length, for this layer.")
     return column.astype(np.float64)
 
 
 class _Vocabulary:
-    def __init__(self, layer: Any) -> None:
+    def __init__(self, layer: keras.Layer) -> None:
         self._layer = layer
         self._lookup = getattr(layer, "_lookup_layer", layer)
         layer.reset_state()
@@ -151,7 +168,7 @@ class _Vocabulary:
 
 
 class _Moments:
-    def __init__(self, layer: Any) -> None:
+    def __init__(self, layer: keras.Layer) -> None:
         self._layer = layer
         # The count, the mean, and the sum of squared deviations.
         self._moments: tuple[int, Any, Any] = 0, 0.0, 0.0
@@ -192,7 +209,7 @@ class _Moments:
 
 
 class _Quantiles:
-    def __init__(self, layer: Any) -> None:
+    def __init__(self, layer: keras.Layer) -> None:
         self._layer = layer
         self._values, self._weights = np.empty(0), np.empty(0)
 

@@ -1,14 +1,21 @@
 """The statistics of a `BatchNormalization`, over one replica's rows or over all."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING
 
 import tensorflow as tf
 
 from tfos_feed._tensorflow.keras.replica import Moments
 
+if TYPE_CHECKING:
+    import keras
 
-def of_own_rows(layer: Any, inputs: tf.Tensor, mask: Any) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
+
+def of_own_rows(
+    layer: keras.layers.BatchNormalization, inputs: tf.Tensor, mask: tf.Tensor
+) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
     """For each channel the number of values, their mean and their variance. Without values, all are 0."""
     axes = [axis for axis in range(inputs.shape.rank) if axis != layer.axis % inputs.shape.rank]
     if mask is None:
@@ -30,7 +37,10 @@ def of_own_rows(layer: Any, inputs: tf.Tensor, mask: Any) -> tuple[tf.Tensor, tf
 
 
 def of_all_rows(
-    layer: Any, inputs: tf.Tensor, mask: Any, add_up: Callable[[tf.Tensor], tf.Tensor]
+    layer: keras.layers.BatchNormalization,
+    inputs: tf.Tensor,
+    mask: tf.Tensor,
+    add_up: Callable[[tf.Tensor], tf.Tensor],
 ) -> Moments:
     """`add_up` sums one tensor over the replicas. That is in doubles, as the variance is a difference of squares."""
     count, mean, variance = (tf.cast(each, tf.float64) for each in of_own_rows(layer, inputs, mask))

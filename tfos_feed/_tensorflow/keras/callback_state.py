@@ -1,11 +1,14 @@
 """The state of a fit's callbacks. Keras's own have no method for it, so its attributes are listed here."""
 
+from __future__ import annotations
+
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 import keras
 
+from tfos_feed._tensorflow.aliases import Logs
 from tfos_feed._worker.checkpoints import items
 from tfos_feed._worker.checkpoints.items import Items
 
@@ -19,7 +22,7 @@ _ATTRIBUTES = {
 }
 
 
-def check(callbacks: Iterable[Any]) -> None:
+def check(callbacks: Iterable[keras.callbacks.Callback]) -> None:
     """Before the first step. A state that only a later one brings about is found out at its checkpoint."""
     for callback in callbacks:
         if hasattr(callback, "get_state") != hasattr(callback, "set_state"):
@@ -29,7 +32,7 @@ def check(callbacks: Iterable[Any]) -> None:
     of_the_users(callbacks)
 
 
-def of_keras(callbacks: Iterable[Any]) -> Items:
+def of_keras(callbacks: Iterable[keras.callbacks.Callback]) -> Items:
     """Also of their subclasses. Keras replaces these values and never changes them, so they are not copied."""
     return {
         name: {each: getattr(callback, each) for each in _attributes_of(callback) if hasattr(callback, each)}
@@ -38,7 +41,7 @@ def of_keras(callbacks: Iterable[Any]) -> Items:
     }
 
 
-def of_the_users(callbacks: Iterable[Any]) -> Items:
+def of_the_users(callbacks: Iterable[keras.callbacks.Callback]) -> Items:
     states = {}
     for name, callback in _named(callbacks):
         if hasattr(callback, "get_state"):
@@ -50,7 +53,7 @@ def of_the_users(callbacks: Iterable[Any]) -> Items:
     return states
 
 
-def put_back(callbacks: Iterable[Any], kerass: Items, users: Items) -> None:
+def put_back(callbacks: Iterable[keras.callbacks.Callback], kerass: Items, users: Items) -> None:
     """A callback that the checkpoint does not know starts afresh."""
     for name, callback in _named(callbacks):
         vars(callback).update(kerass.get(name, {}))
@@ -58,7 +61,7 @@ def put_back(callbacks: Iterable[Any], kerass: Items, users: Items) -> None:
             callback.set_state(users[name])
 
 
-def plain_logs(logs: dict[str, Any]) -> dict[str, Any]:
+def plain_logs(logs: Logs) -> Logs:
     """A callback may put anything into the logs. What no checkpoint can hold is kept as its text."""
 
     def plain(value: Any) -> Any:
@@ -70,7 +73,7 @@ def plain_logs(logs: dict[str, Any]) -> dict[str, Any]:
     return {name: plain(value) for name, value in logs.items()}
 
 
-def replay(callbacks: Iterable[Any], history: list[Any]) -> None:
+def replay(callbacks: Iterable[keras.callbacks.Callback], history: list[Any]) -> None:
     """Tells those that keep a record of the epochs from before the checkpoint."""
     for callback in callbacks:
         has_emptied_its_file = isinstance(callback, keras.callbacks.CSVLogger) and not callback.append
@@ -79,12 +82,12 @@ def replay(callbacks: Iterable[Any], history: list[Any]) -> None:
                 callback.on_epoch_end(epoch, dict(logs))
 
 
-def _attributes_of(callback: Any) -> list[str]:
+def _attributes_of(callback: keras.callbacks.Callback) -> list[str]:
     kinds = (kind for kind in type(callback).__mro__ if kind.__module__.startswith("keras."))
     return [name for kind in kinds for name in _ATTRIBUTES.get(kind.__name__, ())]
 
 
-def _named(callbacks: Iterable[Any]) -> Iterator[tuple[str, Any]]:
+def _named(callbacks: Iterable[keras.callbacks.Callback]) -> Iterator[tuple[str, keras.callbacks.Callback]]:
     """By their class, and their number among those of that class."""
     seen: Counter[str] = Counter()
     for callback in callbacks:

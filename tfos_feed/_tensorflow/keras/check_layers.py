@@ -1,8 +1,9 @@
 """Stops a `fit` whose preprocessing layers were adapted to each worker's own rows."""
 
+from __future__ import annotations
+
 import hashlib
 import weakref
-from typing import Any
 
 import keras
 import numpy as np
@@ -20,10 +21,10 @@ ADAPTABLE = (
     keras.layers.StringLookup,
     keras.layers.TextVectorization,
 )
-called: "weakref.WeakSet[keras.Layer]" = weakref.WeakSet()  # Every such layer that has been called.
+called: weakref.WeakSet[keras.Layer] = weakref.WeakSet()  # Every such layer that has been called.
 
 
-def check_before_fit(team: Team, model: Any, dataset: Any) -> None:
+def check_before_fit(team: Team, model: keras.Model, dataset: tf.data.Dataset) -> None:
     if team.workers == 1:
         return
     # By position, since generated names may differ between workers.
@@ -38,7 +39,7 @@ def check_before_fit(team: Team, model: Any, dataset: Any) -> None:
             )
 
 
-def _digest(layer: Any) -> str | None:
+def _digest(layer: keras.Layer) -> str | None:
     if hasattr(layer, "get_vocabulary"):
         state = repr(list(map(str, layer.get_vocabulary()))).encode()
     elif hasattr(layer, "adapt") and getattr(layer, "mean", None) is not None:
@@ -50,7 +51,7 @@ def _digest(layer: Any) -> str | None:
     return hashlib.sha256(state).hexdigest()
 
 
-def _layers_in(dataset: Any) -> list[Any]:
+def _layers_in(dataset: tf.data.Dataset) -> list[keras.Layer]:
     """The adaptable layers whose tables, means or boundaries the dataset's `map` functions hold on to, in order."""
     if not isinstance(dataset, tf.data.Dataset):
         return []
@@ -66,7 +67,7 @@ def _layers_in(dataset: Any) -> list[Any]:
     return [marked[mark] for mark in held if mark in marked]
 
 
-def _mark(layer: Any) -> object:
+def _mark(layer: keras.Layer) -> object:
     """What a traced function holds if it calls the layer."""
     if getattr(layer, "bin_boundaries", None) is not None:
         return np.float32(layer.bin_boundaries).tobytes()

@@ -1,5 +1,7 @@
 """`ctx.checkpoint_callback()`: a training loop's calls, made from `fit`, with all that Keras adds to the state."""
 
+from __future__ import annotations
+
 from typing import Any
 
 import numpy as np
@@ -7,6 +9,7 @@ import tensorflow as tf
 from tensorflow import keras
 
 from tfos_feed._tensorflow import dataset as datasets
+from tfos_feed._tensorflow.aliases import Logs
 from tfos_feed._tensorflow.keras import callback_state, fitting, internals, layer_state, mirroring
 from tfos_feed._tensorflow.keras.epochs import EpochSteps
 from tfos_feed._tensorflow.keras.team import team_of
@@ -34,7 +37,7 @@ class CheckpointCallback(Loop, keras.callbacks.Callback):
     _preprocessing: list[Items] | None = None  # It stays the same for a phase, and may be large.
     _ends_with_the_pass = False
 
-    def on_train_begin(self, logs: Any = None) -> None:
+    def on_train_begin(self, logs: Logs | None = None) -> None:
         if not hasattr(self.model, "_initial_epoch"):
             raise TypeError(
                 "With Keras 2, call the callback's restore and save, and give fit its initial_epoch."
@@ -59,7 +62,7 @@ class CheckpointCallback(Loop, keras.callbacks.Callback):
             self._put_back()
             self._choose_first_step()
 
-    def on_train_end(self, logs: Any = None) -> None:
+    def on_train_end(self, logs: Logs | None = None) -> None:
         internals.set_first_epoch(self.model, None)
         self._position.on_micro_batch_read = self._fit = None
         self._position.leave_the_rest()
@@ -117,7 +120,7 @@ class CheckpointCallback(Loop, keras.callbacks.Callback):
     def _after_step(self) -> None:
         self._count(int(self.model.steps_per_execution))
 
-    def _after_epoch_end(self, epoch: int, logs: dict[str, Any]) -> None:
+    def _after_epoch_end(self, epoch: int, logs: Logs) -> None:
         assert self._fit
         trail, self._ends_with_the_pass = self._position.trail, False
         self._steps.end_epoch(self.model.stop_training, trail.is_at_end)
@@ -131,11 +134,11 @@ class CheckpointCallback(Loop, keras.callbacks.Callback):
         else:
             self._end_epoch(epoch + 1, in_a_pass)
 
-    def _begin(self, model: Any, optimizer: Any) -> None:
+    def _begin(self, model: keras.Model, optimizer: keras.Optimizer) -> None:
         self._preprocessing = None
         super()._begin(model, optimizer)
 
-    def _build(self, optimizer: Any, variables: list[Variable]) -> None:
+    def _build(self, optimizer: keras.Optimizer, variables: list[Variable]) -> None:
         strategy = (
             getattr(internals.tf_variable(variables[0]), "distribute_strategy", None) if variables else None
         )
@@ -197,7 +200,7 @@ class CheckpointCallback(Loop, keras.callbacks.Callback):
                 copy.assign(value)
 
 
-def _copies(variables: list[Any]) -> list[list[Any]]:
+def _copies(variables: list[Variable]) -> list[list[Any]]:
     """Of each variable, those on this worker's replicas."""
     plain = map(internals.tf_variable, variables)
     return [

@@ -3,14 +3,19 @@
 Keras reads the whole table before it picks rows, and TensorFlow copies a table with sparse updates on each read.
 """
 
-from typing import Any
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
 
 import tensorflow as tf
 
 from tfos_feed._tensorflow.keras import replica
 
+if TYPE_CHECKING:
+    import keras
 
-def look_up(layer: Any, inputs: Any) -> tf.Tensor | None:
+
+def look_up(layer: keras.Layer, inputs: tf.Tensor) -> tf.Tensor | None:
     """None where Keras has to do it: with LoRA or a cast, the table is a tensor that has been worked out already."""
     table = getattr(layer.embeddings, "value", None)
     if not (isinstance(inputs, tf.Tensor) and isinstance(table, tf.Variable)):

@@ -1,5 +1,7 @@
 """The steps of a `fit`, which its epoch iterator hands out: counts them, and starts them in the middle."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Iterator
 from typing import Any
 

@@ -1,5 +1,7 @@
 """What goes on around Keras's `fit` and `evaluate`: checks, the shuffle, and one model to start from."""
 
+from __future__ import annotations
+
 import contextlib
 import threading
 from collections.abc import Callable, Iterator
@@ -10,6 +12,7 @@ import keras
 import tensorflow as tf
 
 from tfos_feed._tensorflow import dataset as datasets
+from tfos_feed._tensorflow.aliases import Logs, TensorNest
 from tfos_feed._tensorflow.dataset import Reading
 from tfos_feed._tensorflow.keras import check_layers, internals, known, mirroring, starting, steps, writers
 from tfos_feed._tensorflow.keras.replica import Arguments
@@ -25,9 +28,15 @@ class Call:
     data: Any
     epoch_iterator: Any = None
     restore_seed: Callable[[], object] = lambda: None
-    callbacks: list[Any] = field(default_factory=list)  # As they were given, and the `History`.
-    active_callbacks: list[Any] = field(default_factory=list)  # Without those that another worker writes for.
-    last: list[Any] = field(default_factory=list)  # Callbacks that have asked to come after all those.
+    callbacks: list[keras.callbacks.Callback] = field(
+        default_factory=list
+    )  # As they were given, and the `History`.
+    active_callbacks: list[keras.callbacks.Callback] = field(
+        default_factory=list
+    )  # Without those that another worker writes for.
+    last: list[keras.callbacks.Callback] = field(
+        default_factory=list
+    )  # Callbacks that have asked to come after all those.
 
 
 class _Calls(threading.local):
@@ -42,7 +51,7 @@ def running_fit() -> Call:
     return next(call for call in reversed(_calls.running) if call.kind == "train")
 
 
-def fit(stock: Callable[..., Any], model: Any, arguments: Arguments) -> Any:
+def fit(stock: Callable[..., Any], model: keras.Model, arguments: Arguments) -> Any:
     """For Keras 2 as well, whose steps are its own."""
     ours, data = team_of(model.distribute_strategy), arguments["x"]
     sources = datasets.sources_of(data)
@@ -73,7 +82,7 @@ def fit(stock: Callable[..., Any], model: Any, arguments: Arguments) -> Any:
         return stock(**arguments)
 
 
-def evaluate(stock: Callable[..., Any], model: Any, arguments: Arguments) -> Any:
+def evaluate(stock: Callable[..., Any], model: keras.Model, arguments: Arguments) -> Any:
     ours, data = team_of(model.distribute_strategy), arguments["x"]
     has_our_steps = bool(ours) and isinstance(model, keras.Model)
     with contextlib.ExitStack() as stack:
@@ -88,7 +97,7 @@ def evaluate(stock: Callable[..., Any], model: Any, arguments: Arguments) -> Any
         return stock(**arguments)
 
 
-def build(stock: Callable[[], None], model: keras.Model, epoch_iterator: Any, batch: Any) -> None:
+def build(stock: Callable[[], None], model: keras.Model, epoch_iterator: Any, batch: TensorNest) -> None:
     """In place of Keras's peek at a batch, from which it builds a model that is under a strategy."""
     call = _calls.running[-1] if _calls.running and epoch_iterator is not None else Call("test", None)
     call.epoch_iterator = epoch_iterator
@@ -126,7 +135,7 @@ def make_variables(model: keras.Model) -> None:
         step.get_concrete_function(specs)
 
 
-def _symbol(spec: Any) -> Any:
+def _symbol(spec: tf.TypeSpec) -> keras.KerasTensor:
     return keras.KerasTensor(spec.shape, spec.dtype.name) if hasattr(spec, "shape") else None
 
 
@@ -176,13 +185,13 @@ def _for_steps(model: keras.Model, data: Any) -> Any:
     return datasets.for_steps(data) if takes_own_batches and datasets.sources_of(data) else data
 
 
-def _listed(callbacks: Any) -> list[Any]:
+def _listed(callbacks: Any) -> list[keras.callbacks.Callback]:
     is_a_list = any(kind.__name__ == "CallbackList" for kind in type(callbacks).__mro__)  # Keras 2's too.
     return list(callbacks.callbacks if is_a_list else keras.tree.flatten(callbacks or []))
 
 
 @contextlib.contextmanager
-def _callbacks(arguments: Arguments, call: Call, ours: Team | None) -> Iterator[Any]:
+def _callbacks(arguments: Arguments, call: Call, ours: Team | None) -> Iterator[keras.callbacks.Callback]:
     given = arguments["callbacks"]
     is_a_list, before = isinstance(given, keras.callbacks.CallbackList), _listed(given)
     has_history = is_a_list or any(isinstance(each, keras.callbacks.History) for each in before)
@@ -210,15 +219,15 @@ class _Last(keras.callbacks.Callback):
         super().__init__()
         self._callbacks = call.last
 
-    def on_train_begin(self, logs: Any = None) -> None:
+    def on_train_begin(self, logs: Logs | None = None) -> None:
         for callback in self._callbacks:
             callback.on_train_begin(logs)
 
-    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+    def on_epoch_begin(self, epoch: int, logs: Logs | None = None) -> None:
         for callback in self._callbacks:
             callback.on_epoch_begin(epoch, logs)
 
-    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+    def on_epoch_end(self, epoch: int, logs: Logs | None = None) -> None:
         for callback in self._callbacks:
             callback.on_epoch_end(epoch, logs)
 
@@ -230,7 +239,7 @@ class _Start(keras.callbacks.Callback):
         super().__init__()
         self._team, self._backup_rank, self._recounts = ours, backup_rank, recounts
 
-    def on_train_begin(self, logs: Any = None) -> None:
+    def on_train_begin(self, logs: Logs | None = None) -> None:
         source = 0
         if self._backup_rank is not None:
             epochs = dict(self._team.gather("backup", (self._team.rank, internals.first_epoch(self.model))))
@@ -239,6 +248,6 @@ class _Start(keras.callbacks.Callback):
                 internals.set_first_epoch(self.model, epochs[source])
         starting.take_weights(self.model, self._team, source)
 
-    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+    def on_epoch_end(self, epoch: int, logs: Logs | None = None) -> None:
         if self._recounts:  # Keras would cut every later epoch off at this one's number of steps.
             running_fit().epoch_iterator.reset()

@@ -4,6 +4,8 @@ A tensor may be dense, ragged or sparse, and of any type. Where replicas have pa
 the shorter ones are filled up with zeros, as `pad=True` would have done in one process.
 """
 
+from __future__ import annotations
+
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,6 +14,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfos_feed._tensorflow import slicing
+from tfos_feed._tensorflow.aliases import Gradient, Tensor, TensorNest
 from tfos_feed._tensorflow.exchange import Exchange
 from tfos_feed._tensorflow.keras import replica
 
@@ -32,8 +35,8 @@ class _Dense:
             return self.whole
 
         @tf.custom_gradient
-        def joined(own: tf.Tensor) -> tuple[tf.Tensor, Callable[[Any], tf.Tensor]]:
-            def back(gradient: Any) -> tf.Tensor:
+        def joined(own: tf.Tensor) -> tuple[tf.Tensor, Callable[[tf.Tensor], tf.Tensor]]:
+            def back(gradient: Gradient) -> tf.Tensor:
                 corner = tf.one_hot(0, own.shape.rank, self.start, tf.constant(0, tf.int64))
                 mine = tf.slice(tf.convert_to_tensor(gradient), corner, tf.shape(own, tf.int64))
                 return tf.ensure_shape(mine * tf.cast(factor, own.dtype), own.shape)
@@ -64,7 +67,7 @@ class Gatherer:
         """The factor for a gradient that is this replica's part of a sum, since gradients are averaged by rows."""
         return tf.math.divide_no_nan(self.all_rows, self._rows)
 
-    def gather(self, nest: Any) -> Any:
+    def gather(self, nest: TensorNest) -> TensorNest:
         """Gradients flow back to this replica's own rows. Masks and logits that Keras has attached come along."""
         wanted = (each for leaf in tf.nest.flatten(nest) if has_rows(leaf) for each in _with_attached(leaf))
         new = {id(tensor): tensor for tensor in wanted if id(tensor) not in self._gathered}
@@ -72,7 +75,7 @@ class Gatherer:
             self._send(list(new.values()))
         return tf.nest.map_structure(lambda leaf: self._whole(leaf) if has_rows(leaf) else leaf, nest)
 
-    def _whole(self, tensor: Any) -> Any:
+    def _whole(self, tensor: Tensor) -> Tensor:
         if activation := _activation_of(tensor):
             whole = activation(self._whole(tensor.op.inputs[0]))
         else:
@@ -82,7 +85,7 @@ class Gatherer:
             setattr(whole, name, self._whole(attached))
         return whole
 
-    def _send(self, tensors: Sequence[Any]) -> None:
+    def _send(self, tensors: Sequence[Tensor]) -> None:
         components = [_components(tensor) for tensor in tensors]
         flat = [tf.reshape(self._rows, [1]), *(each for own in components for each in own)]
         rows, *gathered = _gather_dense(self._exchange, flat)
@@ -95,29 +98,29 @@ def has_rows(leaf: Any) -> bool:
     return isinstance(leaf, tf.Tensor | tf.RaggedTensor | tf.SparseTensor) and leaf.shape.rank != 0
 
 
-def can_gather(nest: Any) -> bool:
+def can_gather(nest: TensorNest) -> bool:
     return all(leaf.shape.rank is not None for leaf in tf.nest.flatten(nest) if has_rows(leaf))
 
 
-def _attached(tensor: Any) -> Iterator[tuple[str, Any]]:
+def _attached(tensor: Tensor) -> Iterator[tuple[str, Any]]:
     for name in "_keras_mask", "_keras_logits":
         if has_rows(attached := getattr(tensor, name, None)):
             yield name, attached
 
 
-def _activation_of(tensor: Any) -> Callable[[tf.Tensor], tf.Tensor] | None:
+def _activation_of(tensor: tf.Tensor) -> Callable[[tf.Tensor], tf.Tensor] | None:
     """Keras's cross-entropies look for these ops, and take the logits before them."""
     kind = tensor.op.type if isinstance(tensor, tf.Tensor) else None
     return tf.sigmoid if kind == "Sigmoid" else tf.nn.softmax if kind == "Softmax" else None
 
 
-def _with_attached(tensor: Any) -> Iterator[Any]:
+def _with_attached(tensor: Tensor) -> Iterator[Tensor]:
     yield from _with_attached(tensor.op.inputs[0]) if _activation_of(tensor) else [tensor]
     for _, attached in _attached(tensor):
         yield from _with_attached(attached)
 
 
-def _components(tensor: Any) -> list[tf.Tensor]:
+def _components(tensor: Tensor) -> list[tf.Tensor]:
     """Dense tensors that can each be joined with another replica's along their first axis."""
     if isinstance(tensor, tf.RaggedTensor):
         return [*tensor.nested_row_lengths(), tensor.flat_values]
@@ -129,7 +132,7 @@ def _components(tensor: Any) -> list[tf.Tensor]:
     return [tensor]
 
 
-def _composed(like: Any, parts: list[tf.Tensor]) -> Any:
+def _composed(like: Tensor, parts: list[tf.Tensor]) -> Tensor:
     *outer, whole = parts
     if isinstance(like, tf.SparseTensor):
         lengths, columns, inner = outer

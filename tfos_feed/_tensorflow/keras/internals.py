@@ -1,5 +1,7 @@
 """The private parts of Keras and TensorFlow that a training step reads. `patches.py` has those that it replaces."""
 
+from __future__ import annotations
+
 import contextlib
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -18,45 +20,47 @@ from tensorflow.python.eager import context
 from tensorflow.python.framework import op_callbacks
 from tensorflow.python.ops import script_ops
 
+from tfos_feed._tensorflow.aliases import SpecNest, Variable
+
 _thread = threading.local()
 
 
-def layers_of(model: Any) -> list[Any]:
+def layers_of(model: keras.Model) -> list[keras.Layer]:
     return list(model._flatten_layers())
 
 
-def states_by_row(layers: Iterable[Any]) -> list[Any]:
+def states_by_row(layers: Iterable[keras.Layer]) -> list[Variable]:
     """Those of a stateful RNN, which belong to this replica's rows."""
     stateful = (layer for layer in layers if getattr(layer, "stateful", False))
     states = (state for layer in stateful for state in tf.nest.flatten(getattr(layer, "states", None)))
     return [state for state in states if state is not None]
 
 
-def shared_weights(model: Any) -> list[Any]:
+def shared_weights(model: keras.Model) -> list[Variable]:
     states = set(map(id, states_by_row(layers_of(model))))
     return [variable for variable in model.weights if id(variable) not in states]
 
 
-def optimizers_of(model: Any) -> list[Any]:
+def optimizers_of(model: keras.Model) -> list[keras.Optimizer]:
     """Those that the model or one of its layers holds."""
     held = (value for layer in layers_of(model) for value in vars(layer).values())
     spread = (each for value in held for each in (value if isinstance(value, list | tuple) else [value]))
     return [each for each in spread if isinstance(each, keras.Optimizer)]
 
 
-def first_epoch(model: Any) -> int | None:
+def first_epoch(model: keras.Model) -> int | None:
     """Where a callback has told `fit` to go on."""
     return getattr(model, "_initial_epoch", None)
 
 
-def set_first_epoch(model: Any, epoch: int | None) -> None:
+def set_first_epoch(model: keras.Model, epoch: int | None) -> None:
     model._initial_epoch = epoch
 
 
-def features_to_adapt(space: Any) -> list[str]:
+def features_to_adapt(space: keras.utils.FeatureSpace) -> list[str]:
     """Of a `FeatureSpace`, those that were not given their vocabulary, statistics or boundaries."""
 
-    def was_given(layer: Any) -> bool:
+    def was_given(layer: keras.Layer) -> bool:
         return getattr(layer, "_has_input_vocabulary", False) or getattr(layer, "num_bins", 0) is None
 
     return [
@@ -64,7 +68,7 @@ def features_to_adapt(space: Any) -> list[str]:
     ]
 
 
-def finish_feature_space(space: Any) -> None:
+def finish_feature_space(space: keras.utils.FeatureSpace) -> None:
     """Once its layers have been adapted."""
     space._is_adapted = True
     space.get_inputs()
@@ -75,16 +79,16 @@ def dataset_of(epoch_iterator: Any) -> Any:
     return epoch_iterator._get_iterator()
 
 
-def build_from_specs(model: Any, specs: Any) -> None:
+def build_from_specs(model: keras.Model, specs: SpecNest) -> None:
     """The model, its loss and its metrics, without a step."""
     model._symbolic_build(data_batch=specs)
 
 
-def wants_xla_without_a_strategy(model: Any) -> bool:
+def wants_xla_without_a_strategy(model: keras.Model) -> bool:
     return bool(tf.config.get_visible_devices("GPU")) and trainer.model_supports_jit(model)
 
 
-def python_method(model: Any, name: str) -> Callable[..., Any]:
+def python_method(model: keras.Model, name: str) -> Callable[..., Any]:
     """Without a `tf.function` around it, in whose graph nothing could be shared."""
     function = getattr(type(model), name)
     if name in vars(model) or not hasattr(function, "python_function"):
@@ -103,7 +107,7 @@ def as_the_caller_is_converted(function: Callable[..., Any]) -> Callable[..., An
     return autograph.tf_convert(function, status) if status.status == ag_ctx.Status.ENABLED else function
 
 
-def is_compiled(loss: Any, model: Any) -> bool:
+def is_compiled(loss: keras.Loss, model: keras.Model) -> bool:
     return any(loss is each.loss for each in getattr(model._compile_loss, "_flat_losses", None) or ())
 
 
@@ -112,7 +116,7 @@ def only_holds_others(kind: type) -> bool:
     return kind.__module__ == "keras.src.trainers.compile_utils"
 
 
-def function_of(metric: Any) -> Any:
+def function_of(metric: keras.Metric) -> Any:
     """That of a `MeanMetricWrapper`."""
     return getattr(metric, "_fn", None)
 
@@ -123,7 +127,7 @@ def options_of(owner: Any) -> dict[str, Any]:
 
 
 @contextlib.contextmanager
-def logging_rows(model: Any, rows: tf.Tensor) -> Iterator[None]:
+def logging_rows(model: keras.Model, rows: tf.Tensor) -> Iterator[None]:
     """Around a step, for `weight_of_a_logged_loss`."""
     _thread.logging = model, rows
     try:
@@ -132,29 +136,29 @@ def logging_rows(model: Any, rows: tf.Tensor) -> Iterator[None]:
         _thread.logging = None, None
 
 
-def weight_of_a_logged_loss(metric: Any) -> dict[str, tf.Tensor]:
+def weight_of_a_logged_loss(metric: keras.Metric) -> dict[str, tf.Tensor]:
     """Keras weighs each output's loss by the batch's static size, and by 1 where that is unknown."""
     model, rows = getattr(_thread, "logging", (None, None))
     trackers = getattr(getattr(model, "_compile_loss", None), "metrics", ())
     return {"sample_weight": rows} if any(metric is each for each in trackers) else {}
 
 
-def variables_of(optimizer: Any) -> list[Any]:
+def variables_of(optimizer: keras.Optimizer) -> list[Variable]:
     """What `apply` updates when it is given no variables."""
     return list(getattr(optimizer, "_trainable_variables", ()))
 
 
-def set_strategy(optimizer: Any, strategy: Any) -> None:
+def set_strategy(optimizer: keras.Optimizer, strategy: tf.distribute.Strategy) -> None:
     vars(optimizer)["_distribution_strategy"] = strategy
 
 
-def build_optimizer(optimizer: Any, variables: list[Any]) -> None:
+def build_optimizer(optimizer: keras.Optimizer, variables: list[Variable]) -> None:
     with keras.name_scope(optimizer.name):
         optimizer.build(variables)
     optimizer.built = True
 
 
-def tf_variable(variable: Any) -> Any:
+def tf_variable(variable: Variable) -> tf.Variable:
     """TensorFlow's behind one of Keras's, whatever scope would cast or replace its value."""
     return variable._value if isinstance(variable, keras.Variable) else variable
 
@@ -164,7 +168,7 @@ def make_again(variable: keras.Variable) -> None:
     variable._initialize(variable.numpy())
 
 
-def set_aggregation(variable: Any, aggregation: tf.VariableAggregation) -> None:
+def set_aggregation(variable: Variable, aggregation: tf.VariableAggregation) -> None:
     variable._aggregation = aggregation
 
 
@@ -172,7 +176,7 @@ def global_seed() -> int | None:
     return context.global_seed()
 
 
-def specs_by_replica(spec: Any) -> list[Any]:
+def specs_by_replica(spec: tf.TypeSpec) -> list[tf.TypeSpec]:
     """One spec, or one for each of this worker's replicas where a batch comes split."""
     split = [each for each in tf.nest.flatten(spec) if isinstance(each, PerReplicaSpec)]
     if not split:
@@ -181,7 +185,7 @@ def specs_by_replica(spec: Any) -> list[Any]:
     return [first] * len(split[0]._value_specs)
 
 
-def unchecked(function: Any, specs: Sequence[Any]) -> Callable[..., Any]:
+def unchecked(function: Any, specs: Sequence[SpecNest]) -> Callable[..., Any]:
     """A concrete function, for arguments that are known to fit. The check costs as much as a small step."""
     if not all(type(spec) is tf.TensorSpec for spec in tf.nest.flatten(specs)):
         return function
@@ -195,7 +199,12 @@ def replacing_ops(
     """While tracing. `instead` gets an op's type, its inputs and its one output, and may give another output."""
 
     def callback(
-        op_type: Any, inputs: Any, attrs: Any, outputs: Any, op_name: Any = None, graph: Any = None
+        op_type: Any,
+        inputs: Any,
+        attrs: Any,
+        outputs: Any,
+        op_name: Any = None,
+        graph: tf.Graph | None = None,
     ) -> Any:
         if graph is None or len(outputs) != 1:
             return None
@@ -209,7 +218,7 @@ def replacing_ops(
         op_callbacks.remove_op_callback(callback)
 
 
-def silence_python_calls(graph: Any) -> None:
+def silence_python_calls(graph: tf.Graph) -> None:
     """Those whose results the graph does not use are there for their side effects, which a trial must not have."""
 
     def is_used(tensor: tf.Tensor) -> bool:
@@ -227,12 +236,12 @@ def silence_python_calls(graph: Any) -> None:
             script_ops._py_funcs._funcs[token] = graph.silenced[-1]
 
 
-def ordering_token(strategy: Any, replica: int) -> Any:
+def ordering_token(strategy: tf.distribute.Strategy, replica: int) -> Any:
     """The resource that keeps a device's collectives in the program's order."""
     return strategy.extended._cross_device_ops._launchers[replica]._get_ordering_token()
 
 
-def mend_collectives_in_loops(strategy: Any) -> None:
+def mend_collectives_in_loops(strategy: tf.distribute.Strategy) -> None:
     extended = strategy.extended
     for launcher in *extended._cross_device_ops._launchers, *extended._host_cross_device_ops._launchers:
         launcher._next_instance_key = partial(_instance_key, launcher, launcher._next_instance_key)
@@ -268,7 +277,7 @@ def tune_for_collectives() -> None:
     context.context()._config = config
 
 
-def collective_extended_on(strategy: Any, cpus: int, resolver: Any, options: Any) -> Any:
+def collective_extended_on(strategy: tf.distribute.Strategy, cpus: int, resolver: Any, options: Any) -> Any:
     """TensorFlow gives a worker without GPUs one replica, however many logical CPUs it has."""
 
     class OnLogicalCpus(CollectiveAllReduceExtended):

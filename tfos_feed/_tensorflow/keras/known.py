@@ -1,10 +1,13 @@
 """The parts of Keras that are known to treat each row by itself. They only choose the fast way to the same result."""
 
+from __future__ import annotations
+
 from typing import Any
 
 import keras
 import tensorflow as tf
 
+from tfos_feed._tensorflow.aliases import TensorNest
 from tfos_feed._tensorflow.keras import internals
 
 _FUNCTIONS = {
@@ -47,7 +50,7 @@ def has_stock_layers(model: keras.Model) -> bool:
     return all(map(is_stock, internals.layers_of(model)))
 
 
-def is_loss_by_row(loss: keras.Loss, y_pred: Any) -> bool:
+def is_loss_by_row(loss: keras.Loss, y_pred: TensorNest) -> bool:
     return _is_from_keras(loss) and _is_known(getattr(loss, "fn", None)) and _works_inside_rows(loss, y_pred)
 
 
@@ -75,7 +78,7 @@ def _is_known(function: Any) -> bool:
     return _is_from_keras(function) and getattr(function, "__name__", "") in _FUNCTIONS
 
 
-def _works_inside_rows(owner: Any, y_pred: Any) -> bool:
+def _works_inside_rows(owner: Any, y_pred: TensorNest) -> bool:
     """Keras reduces along the last axis, which is the batch's if there is no other."""
     if not (isinstance(y_pred, tf.Tensor) and (y_pred.shape.rank or 0) > 1):
         return False

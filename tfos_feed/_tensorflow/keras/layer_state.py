@@ -4,8 +4,10 @@ A program may work these out again when it resumes, from a table that has grown 
 fit only the ones that they were trained with.
 """
 
+from __future__ import annotations
+
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import tensorflow as tf
@@ -13,12 +15,15 @@ import tensorflow as tf
 from tfos_feed._worker.checkpoints.holdings import Mismatch
 from tfos_feed._worker.checkpoints.items import Items
 
+if TYPE_CHECKING:
+    import keras
 
-def of(layers: Iterable[Any]) -> list[Items]:
+
+def of(layers: Iterable[keras.Layer]) -> list[Items]:
     return [_state(kind, layer) for kind, layer in _learners(layers)]
 
 
-def put_back(layers: Sequence[Any], states: list[Items]) -> None:
+def put_back(layers: Sequence[keras.Layer], states: list[Items]) -> None:
     """After the variables."""
     learners = list(_learners(layers))
     if len(learners) != len(states):
@@ -36,7 +41,7 @@ def put_back(layers: Sequence[Any], states: list[Items]) -> None:
             model.make_train_function(force=True)
 
 
-def _learners(layers: Iterable[Any]) -> Iterator[tuple[str, Any]]:
+def _learners(layers: Iterable[keras.Layer]) -> Iterator[tuple[str, keras.Layer]]:
     for layer in layers:
         kinds = {
             kind.__name__
@@ -46,7 +51,7 @@ def _learners(layers: Iterable[Any]) -> Iterator[tuple[str, Any]]:
         yield from ((kind, layer) for kind in kinds & {"IndexLookup", "Discretization", "Normalization"})
 
 
-def _state(kind: str, layer: Any) -> Items:
+def _state(kind: str, layer: keras.Layer) -> Items:
     if kind == "Discretization":
         return {"boundaries": np.asarray(layer.bin_boundaries or [], np.float64)}
     if kind == "Normalization":
@@ -61,7 +66,7 @@ def _state(kind: str, layer: Any) -> Items:
     return state
 
 
-def _set(kind: str, layer: Any, state: Items) -> None:
+def _set(kind: str, layer: keras.Layer, state: Items) -> None:
     """The `input_` attributes are what Keras saves with a model."""
     if kind == "Discretization":
         layer.bin_boundaries = state["boundaries"].tolist()

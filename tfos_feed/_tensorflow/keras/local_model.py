@@ -1,5 +1,7 @@
 """A model by way of a file, for `ctx.local_model` and for `tfos_feed.ml`."""
 
+from __future__ import annotations
+
 import os
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
@@ -8,7 +10,7 @@ from typing import Any
 from tensorflow import keras
 
 
-def own_objects(model: Any) -> dict[str, Any]:
+def own_objects(model: keras.Model) -> dict[str, Any]:
     """The program's own classes and functions in a model, as `load_model` takes them."""
     compiled = [
         getattr(model, "loss", None),
@@ -37,7 +39,7 @@ def own_objects(model: Any) -> dict[str, Any]:
     }
 
 
-def copy_outside_strategy(model: Any, scratch: str) -> Any:
+def copy_outside_strategy(model: keras.Model, scratch: str) -> keras.Model:
     """By way of a file, which unlike a clone has the vocabularies and the compiled losses and metrics too."""
     own = own_objects(model)
     # A strategy's scope belongs to its thread. Inside one, even saving would wait for the other workers.

@@ -1,14 +1,20 @@
 """A custom loop under `strategy.run`. It keeps TensorFlow's rule: the replicas' gradients are summed."""
 
+from __future__ import annotations
+
 import contextlib
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import tensorflow as tf
 
 from tfos_feed._tensorflow import noise
+from tfos_feed._tensorflow.aliases import Gradient, Variable
 from tfos_feed._tensorflow.keras import batch_norm, replica, sharing
 from tfos_feed._tensorflow.keras.team import Team, team_of_replica
+
+if TYPE_CHECKING:
+    import keras
 
 
 def own_noise() -> contextlib.AbstractContextManager[None]:
@@ -25,7 +31,10 @@ def merge_statistics(team: Team) -> None:
 
 
 def apply(
-    team: Team, stock: Callable[[list[Any]], Any], gradients: list[Any], variables: Sequence[Any]
+    team: Team,
+    stock: Callable[[list[Gradient]], Any],
+    gradients: list[Gradient],
+    variables: Sequence[Variable],
 ) -> None:
     """Keras checks for overflow, accumulates and clips first, and sums last. Here the sum comes first."""
     if team.replicas > 1 and any(getattr(each, "overwrite_with_gradient", False) for each in variables):
@@ -38,7 +47,7 @@ def apply(
     sharing.finish([pending], [], sums)
 
 
-def moments(team: Team, layer: Any, inputs: tf.Tensor, mask: Any) -> replica.Moments:
+def moments(team: Team, layer: keras.Layer, inputs: tf.Tensor, mask: tf.Tensor) -> replica.Moments:
     if layer.synchronized or not team.local_norm:
         return batch_norm.of_all_rows(
             layer, inputs, mask, lambda own: replica.context().all_reduce("SUM", own)

@@ -1,5 +1,7 @@
 """Which variables have a copy on each replica, and what those copies hold."""
 
+from __future__ import annotations
+
 import contextlib
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -8,16 +10,17 @@ from typing import Any, TypeVar
 import keras
 import tensorflow as tf
 
+from tfos_feed._tensorflow.aliases import Variable
 from tfos_feed._tensorflow.keras import internals
 
 T = TypeVar("T")
 
 
-def is_mirrored(variable: Any) -> bool:
+def is_mirrored(variable: Variable) -> bool:
     return isinstance(internals.tf_variable(variable), tf.distribute.DistributedValues)
 
 
-def in_scope(strategy: Any, function: Callable[[], T]) -> T:
+def in_scope(strategy: tf.distribute.Strategy, function: Callable[[], T]) -> T:
     """Runs it eagerly under the strategy's scope. A new thread knows nothing of a graph or a replica around it."""
 
     def run() -> T:
@@ -28,7 +31,9 @@ def in_scope(strategy: Any, function: Callable[[], T]) -> T:
         return thread.submit(run).result()
 
 
-def making_variables(strategy: Any, made: list[Any]) -> contextlib.AbstractContextManager[None]:
+def making_variables(
+    strategy: tf.distribute.Strategy, made: list[Variable]
+) -> contextlib.AbstractContextManager[None]:
     """While a step is traced. Its variables are made at once, as the chief's values have to be sent for them."""
 
     def create(_: Any, initial_value: Any, **options: Any) -> Any:
@@ -47,13 +52,15 @@ def making_variables(strategy: Any, made: list[Any]) -> contextlib.AbstractConte
     return tf.variable_creator_scope(create)
 
 
-def adopt(strategy: Any, variables: Iterable[keras.Variable]) -> None:
+def adopt(strategy: tf.distribute.Strategy, variables: Iterable[keras.Variable]) -> None:
     """For the variables of an optimizer or a metric that was made outside the scope."""
     if outside := [variable for variable in variables if not is_mirrored(variable)]:
         in_scope(strategy, lambda: list(map(internals.make_again, outside)))
 
 
-def prepare_optimizer(strategy: Any, optimizer: Any, variables: list[Any]) -> None:
+def prepare_optimizer(
+    strategy: tf.distribute.Strategy, optimizer: keras.Optimizer, variables: list[Variable]
+) -> None:
     for each in optimizer, getattr(optimizer, "inner_optimizer", optimizer):
         internals.set_strategy(each, strategy)
     adopt(strategy, optimizer.variables)
@@ -68,7 +75,7 @@ class WholeMetrics:
     the first copy for as long as those calls last, and then the others are emptied.
     """
 
-    def __init__(self, strategy: Any) -> None:
+    def __init__(self, strategy: tf.distribute.Strategy) -> None:
         self._strategy = strategy
         self._held: dict[int, tuple[Any, tf.VariableAggregation]] | None = None
 
@@ -101,7 +108,7 @@ class WholeMetrics:
         for variable in self._not_held(metrics) if self.is_on else ():
             self._hold(variable)
 
-    def _not_held(self, metrics: Iterable[keras.Metric]) -> Iterator[Any]:
+    def _not_held(self, metrics: Iterable[keras.Metric]) -> Iterator[Variable]:
         for variable in (internals.tf_variable(each) for metric in metrics for each in metric.variables):
             is_summed = (
                 is_mirrored(variable) and variable.synchronization == tf.VariableSynchronization.ON_READ
@@ -109,12 +116,12 @@ class WholeMetrics:
             if is_summed and id(variable) not in (self._held or ()):
                 yield variable
 
-    def _hold(self, variable: Any) -> None:
+    def _hold(self, variable: Variable) -> None:
         assert self._held is not None
         self._held[id(variable)] = variable, variable.aggregation
         internals.set_aggregation(variable, tf.VariableAggregation.ONLY_FIRST_REPLICA)
 
-    def _empty_all_but_the_first(self, variable: Any) -> None:
+    def _empty_all_but_the_first(self, variable: Variable) -> None:
         copies = self._strategy.experimental_local_results(variable)
         for copy in copies[1:] if self._strategy.extended.should_checkpoint else copies:
             copy.assign(tf.zeros(copy.shape, copy.dtype))

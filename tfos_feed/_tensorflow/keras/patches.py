@@ -3,6 +3,8 @@
 Apart from `fit` and `evaluate` on a feed's dataset, they do nothing outside `ctx.strategy()`.
 """
 
+from __future__ import annotations
+
 import contextlib
 import functools
 import inspect
@@ -17,6 +19,7 @@ from tensorflow.python.eager.polymorphic_function import function_context
 from tensorflow.python.framework import random_seed
 
 from tfos_feed._tensorflow import noise, slicing
+from tfos_feed._tensorflow.aliases import Gradient, TensorNest, Variable
 from tfos_feed._tensorflow.keras import (
     check_layers,
     embeddings,
@@ -107,28 +110,28 @@ def _by_name(stock: Stock, args: tuple[Any, ...], kwargs: Arguments) -> tuple[St
     return with_arguments, dict(call.arguments)
 
 
-def _fit(stock: Stock, model: Any, *args: Any, **kwargs: Any) -> Any:
+def _fit(stock: Stock, model: keras.Model, *args: Any, **kwargs: Any) -> Any:
     install()
     stock, arguments = _by_name(stock, args, kwargs)
     return fitting.fit(stock, model, arguments)
 
 
-def _evaluate(stock: Stock, model: Any, *args: Any, **kwargs: Any) -> Any:
+def _evaluate(stock: Stock, model: keras.Model, *args: Any, **kwargs: Any) -> Any:
     stock, arguments = _by_name(stock, args, kwargs)
     return fitting.evaluate(stock, model, arguments)
 
 
-def _build(stock: Stock, model: Any, iterator: Any = None, data_batch: Any = None) -> None:
+def _build(stock: Stock, model: keras.Model, iterator: Any = None, data_batch: TensorNest = None) -> None:
     fitting.build(lambda: stock(iterator, data_batch), model, iterator, data_batch)
 
 
-def _wants_xla(stock: Stock, model: Any) -> bool:
+def _wants_xla(stock: Stock, model: keras.Model) -> bool:
     """For `jit_compile="auto"`. Keras says no under any strategy, though one replica has no collective."""
     ours = team_of(model.distribute_strategy)
     return internals.wants_xla_without_a_strategy(model) if ours and ours.replicas == 1 else stock()
 
 
-def _make_function(kind: Any, stock: Stock, model: Any, force: bool = False) -> Any:
+def _make_function(kind: Any, stock: Stock, model: keras.Model, force: bool = False) -> Any:
     if (ours := team_of(model.distribute_strategy)) is None:
         return stock(force)
     install()
@@ -137,7 +140,7 @@ def _make_function(kind: Any, stock: Stock, model: Any, force: bool = False) -> 
     return getattr(model, f"{kind}_function")
 
 
-def _predict_on_batch(stock: Stock, model: Any, x: Any) -> Any:
+def _predict_on_batch(stock: Stock, model: keras.Model, x: TensorNest) -> Any:
     """Keras would run the batch on every replica, and give all their results."""
     ours = team_of(model.distribute_strategy)
     if not ours or ours.replicas == 1:
@@ -148,7 +151,7 @@ def _predict_on_batch(stock: Stock, model: Any, x: Any) -> Any:
     )
 
 
-def _build_layer(stock: Stock, layer: Any, *args: Any, **kwargs: Any) -> None:
+def _build_layer(stock: Stock, layer: keras.Layer, *args: Any, **kwargs: Any) -> None:
     """Outside the graph, as a step is traced more than once, and `build` may keep a tensor."""
     if layer.built or replica.trace() is None:
         return stock(*args, **kwargs)
@@ -163,7 +166,7 @@ def _key_of_a_trace(stock: Stock, *args: Any, **kwargs: Any) -> Any:
     return key if replica.trace() is None else key._replace(context=(key.context, replica.trace()))
 
 
-def _loss(stock: Stock, loss: Any, *args: Any, **kwargs: Any) -> Any:
+def _loss(stock: Stock, loss: keras.Loss, *args: Any, **kwargs: Any) -> tf.Tensor:
     if (step := replica.current()) is None:
         # In the scope and outside `strategy.run`, as in a callback, no sum over the replicas follows.
         with replica.counting_one() if tf.distribute.in_cross_replica_context() else contextlib.nullcontext():
@@ -172,7 +175,9 @@ def _loss(stock: Stock, loss: Any, *args: Any, **kwargs: Any) -> Any:
     return step.loss(stock, loss, arguments)
 
 
-def _gradient(stock: Stock, tape: Any, target: Any, sources: Any, *args: Any, **kwargs: Any) -> Any:
+def _gradient(
+    stock: Stock, tape: tf.GradientTape, target: Any, sources: Any, *args: Any, **kwargs: Any
+) -> Any:
     found = stock(target, sources, *args, **kwargs)
     if (step := replica.current()) is None:
         return found
@@ -184,7 +189,7 @@ def _gradient(stock: Stock, tape: Any, target: Any, sources: Any, *args: Any, **
     return tf.nest.pack_sequence_as(found, gradients)
 
 
-def _update_metric(stock: Stock, metric: Any, *args: Any, **kwargs: Any) -> Any:
+def _update_metric(stock: Stock, metric: keras.Metric, *args: Any, **kwargs: Any) -> Any:
     if (step := replica.current()) is None:
         return stock(*args, **kwargs)
     mirroring.adopt(replica.context().strategy, metric.variables)
@@ -192,39 +197,39 @@ def _update_metric(stock: Stock, metric: Any, *args: Any, **kwargs: Any) -> Any:
     return step.update_metric(stock, metric, arguments | internals.weight_of_a_logged_loss(metric))
 
 
-def _metric_result(stock: Stock, metric: Any) -> Any:
+def _metric_result(stock: Stock, metric: keras.Metric) -> Any:
     if (step := replica.current()) is None:
         return stock()
     mirroring.adopt(replica.context().strategy, metric.variables)
     return step.metric_result(stock, metric)
 
 
-def _add_loss(stock: Stock, layer: Any, loss: Any) -> None:
+def _add_loss(stock: Stock, layer: keras.Layer, loss: tf.Tensor) -> None:
     step = replica.current()
     stock(
         [step.added_loss(each) if step and tf.is_tensor(each) else each for each in keras.tree.flatten(loss)]
     )
 
 
-def _assign(stock: Stock, variable: Any, value: Any) -> Any:
+def _assign(stock: Stock, variable: Variable, value: Any) -> Any:
     if step := replica.current():
         step.assigned(variable)
     return stock(value)
 
 
-def _moments(stock: Stock, layer: Any, inputs: Any, mask: Any) -> replica.Moments:
+def _moments(stock: Stock, layer: keras.Layer, inputs: tf.Tensor, mask: tf.Tensor) -> replica.Moments:
     if step := replica.current():
         return step.moments(lambda: stock(inputs, mask), layer, inputs, mask)
     ours = team_of_replica()
     return loops.moments(ours, layer, inputs, mask) if ours and ours.replicas > 1 else stock(inputs, mask)
 
 
-def _look_up(stock: Stock, layer: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+def _look_up(stock: Stock, layer: keras.Layer, inputs: tf.Tensor, *args: Any, **kwargs: Any) -> tf.Tensor:
     rows = embeddings.look_up(layer, inputs) if replica.current() and not (args or kwargs) else None
     return stock(inputs, *args, **kwargs) if rows is None else rows
 
 
-def _next_seed(stock: Stock, generator: Any, *args: Any, **kwargs: Any) -> Any:
+def _next_seed(stock: Stock, generator: keras.random.SeedGenerator, *args: Any, **kwargs: Any) -> tf.Tensor:
     with loops.own_noise():
         return noise.keras_seed(stock(*args, **kwargs))
 
@@ -234,13 +239,18 @@ def _op_seeds(stock: Stock, op_seed: int | None) -> tuple[int | None, int | None
         return noise.op_seeds(stock(op_seed))
 
 
-def _note_layer(stock: Stock, layer: Any, *args: Any, **kwargs: Any) -> Any:
+def _note_layer(stock: Stock, layer: keras.Layer, *args: Any, **kwargs: Any) -> Any:
     check_layers.called.add(layer)
     return stock(*args, **kwargs)
 
 
 def _apply(
-    stock: Stock, optimizer: Any, grads: Any, trainable_variables: Any = None, *args: Any, **kwargs: Any
+    stock: Stock,
+    optimizer: keras.Optimizer,
+    grads: Gradient,
+    trainable_variables: Variable | None = None,
+    *args: Any,
+    **kwargs: Any,
 ) -> Any:
     if (ours := team_of_replica()) is None:
         return stock(grads, trainable_variables, *args, **kwargs)
@@ -253,7 +263,7 @@ def _apply(
         )
     mirroring.prepare_optimizer(ours.strategy, optimizer, variables)
 
-    def with_gradients(of_all_rows: list[Any]) -> Any:
+    def with_gradients(of_all_rows: list[Gradient]) -> Any:
         return stock(of_all_rows, given, *args, **kwargs)
 
     if step := replica.current():

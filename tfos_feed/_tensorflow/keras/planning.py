@@ -1,9 +1,11 @@
 """Runs a trial on the first step's rows, whole and in parts, and has all workers agree on what it shows."""
 
+from __future__ import annotations
+
 import contextlib
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import tensorflow as tf
@@ -11,8 +13,12 @@ import tensorflow as tf
 from tfos_feed._core import splitting
 from tfos_feed._core.splitting import Claim, Plan
 from tfos_feed._tensorflow import slicing
+from tfos_feed._tensorflow.aliases import Tensor, TensorNest, Variable
 from tfos_feed._tensorflow.keras import gathering, internals, trial
 from tfos_feed._tensorflow.keras.tracing import Batches, Traced, Tracer
+
+if TYPE_CHECKING:
+    import keras
 
 _OTHER_CONSTANTS = (
     "it computes something else on each worker, as when a layer draws a constant, and only the chief's counts (to "
@@ -102,13 +108,13 @@ def _without_a_trial(tracer: Tracer, traced: Traced, batches: Batches) -> Plan:
     return Plan()
 
 
-def _run(tracer: Tracer, traced: Traced, batches: Sequence[Any]) -> list[_Outcome] | None:
+def _run(tracer: Tracer, traced: Traced, batches: Sequence[TensorNest]) -> list[_Outcome] | None:
     """None if the step fails. Variables are left as they were.
 
     One that is still 0 is given a value meanwhile, since a new model's zeros would hide the terms that they multiply.
     """
 
-    def copies(variables: Sequence[Any]) -> dict[int, Any]:
+    def copies(variables: Sequence[Variable]) -> dict[int, Any]:
         local = tracer.team.strategy.experimental_local_results
         return {id(own): own for each in variables for own in local(internals.tf_variable(each))}
 
@@ -150,7 +156,7 @@ def _not_zero(value: tf.Tensor) -> tf.Tensor:
     return tf.cast(np.random.default_rng(0).uniform(0.05, 0.1, value.shape), value.dtype)
 
 
-def _whole_and_parts(batch: Any) -> list[Any]:
+def _whole_and_parts(batch: TensorNest) -> list[TensorNest]:
     """The shortest rows come first, so that the parts differ as much as they can."""
     rows = min(int(slicing.rows(batch)), splitting.TRIAL_ROWS)
     batch = slicing.cut(batch, 0, rows)
@@ -163,7 +169,7 @@ def _whole_and_parts(batch: Any) -> list[Any]:
     return [slicing.cut(batch, part.start, part.stop) for part in (slice(0, rows), *splitting.parts(rows))]
 
 
-def _lengths(column: Any) -> tf.Tensor:
+def _lengths(column: Tensor) -> tf.Tensor:
     """Each row's words, or its values that are not 0."""
     if column.dtype == tf.string:
         column = tf.strings.length(tf.strings.split(column))
@@ -171,7 +177,7 @@ def _lengths(column: Any) -> tf.Tensor:
     return tf.reduce_sum(is_set, list(range(1, column.shape.rank)))
 
 
-def _tolerance(model: Any) -> float:
+def _tolerance(model: keras.Model) -> float:
     """For rounding, as a share of a tensor's largest value."""
     if any("16" in str(layer.compute_dtype) for layer in internals.layers_of(model)):
         return 3e-2

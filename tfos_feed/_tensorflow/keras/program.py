@@ -1,5 +1,7 @@
 """One kind of step, for batches of one spec: whether replicas split its rows or each compute all, and how it is run."""
 
+from __future__ import annotations
+
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -85,8 +87,8 @@ class Program:
         return self._step.steps[replica.local_number()].sent[0]
 
     @functools.cached_property
-    def _send_zeros(self) -> Callable[[], tuple[list[Any], list[Any]]]:
-        def send() -> tuple[list[Any], list[Any]]:
+    def _send_zeros(self) -> Callable[[], tuple[list[tf.Tensor], list[tf.Tensor]]]:
+        def send() -> tuple[list[tf.Tensor], list[tf.Tensor]]:
             zeros = [each.of_no_rows() for each in self._pending()]
             return sharing.send(self._team.exchange, zeros, tf.constant(0.0), has_a_batch=False)
 
@@ -94,7 +96,7 @@ class Program:
 
     @functools.cached_property
     def _catch_up(self) -> Callable[[list[Any], list[Any]], Any]:
-        def finish(sums: list[Any], means: list[Any]) -> Any:
+        def finish(sums: list[tf.Tensor], means: list[tf.Tensor]) -> Any:
             sharing.finish(self._pending(), sums, means)
             with replica.on_all_rows():
                 return tf.nest.map_structure(tf.convert_to_tensor, self._model.get_metrics_result())

@@ -4,6 +4,8 @@
 with no word to the others. What does concern the others reaches the thread's `Step`, through `patches.py`.
 """
 
+from __future__ import annotations
+
 import contextlib
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -13,6 +15,7 @@ import keras
 import tensorflow as tf
 
 from tfos_feed._tensorflow import noise
+from tfos_feed._tensorflow.aliases import Gradient, TensorNest, Variable
 
 Arguments = dict[str, Any]  # A call's arguments, by name.
 Moments = tuple[tf.Tensor, tf.Tensor]  # A mean and a variance.
@@ -24,7 +27,7 @@ class Step:
     Each method stands in for a call of Keras's, and `stock` is that call.
     """
 
-    def loss(self, stock: Callable[..., Any], loss: keras.Loss, arguments: Arguments) -> Any:
+    def loss(self, stock: Callable[..., Any], loss: keras.Loss, arguments: Arguments) -> tf.Tensor:
         return stock(**arguments)
 
     def update_metric(self, stock: Callable[..., Any], metric: keras.Metric, arguments: Arguments) -> Any:
@@ -37,15 +40,19 @@ class Step:
         """What a layer's `add_loss` is to keep."""
         return term
 
-    def moments(self, stock: Callable[[], Moments], layer: Any, inputs: tf.Tensor, mask: Any) -> Moments:
+    def moments(
+        self, stock: Callable[[], Moments], layer: keras.Layer, inputs: tf.Tensor, mask: tf.Tensor
+    ) -> Moments:
         """The statistics of a `BatchNormalization`."""
         return stock()
 
-    def gradients(self, gradients: list[Any], variables: Sequence[Any]) -> list[Any]:
+    def gradients(self, gradients: list[Gradient], variables: Sequence[Variable]) -> list[Gradient]:
         """What a tape is to give for these variables."""
         return gradients
 
-    def apply(self, stock: Callable[[list[Any]], Any], gradients: list[Any], variables: Sequence[Any]) -> Any:
+    def apply(
+        self, stock: Callable[[list[Gradient]], Any], gradients: list[Gradient], variables: Sequence[Variable]
+    ) -> Any:
         return stock(gradients)
 
     def assigned(self, variable: keras.Variable) -> None:
@@ -54,7 +61,7 @@ class Step:
     def needs_all_rows(self, because: str) -> None:
         """Told of what cannot be done on a share of the rows."""
 
-    def logs(self, logs: Any) -> Any:
+    def logs(self, logs: TensorNest) -> TensorNest:
         """Ends the step. `logs` are what `train_step` or `test_step` has returned."""
         return logs
 
@@ -155,7 +162,7 @@ class _Alone(tf.distribute.ReplicaContext):
     def replica_id_in_sync_group(self) -> tf.Tensor:
         return tf.constant(0)
 
-    def all_reduce(self, reduce_op: Any, value: Any, options: Any = None) -> Any:
+    def all_reduce(self, reduce_op: tf.distribute.ReduceOp, value: Any, options: Any = None) -> Any:
         return self._collective(value)
 
     def all_gather(self, value: Any, axis: int, options: Any = None) -> Any:
@@ -191,7 +198,7 @@ def allow_working_alone(extended: Any) -> None:
     def call(fn: Any, args: Any = (), kwargs: Any = None) -> Any:
         return fn(*map(own_copy, args), **(kwargs or {}))
 
-    def update(var: Any, fn: Any, args: Any = (), kwargs: Any = None, group: bool = True) -> Any:
+    def update(var: Variable, fn: Any, args: Any = (), kwargs: Any = None, group: bool = True) -> Any:
         return call(fn, (var, *args), kwargs)
 
     unless_alone("call_for_each_replica", call)

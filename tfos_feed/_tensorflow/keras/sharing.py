@@ -1,5 +1,7 @@
 """What the replicas of a step send one another. It waits until it is needed, so that it shares a collective."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -7,6 +9,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from tfos_feed._tensorflow.aliases import Gradient, TensorNest, Variable
 from tfos_feed._tensorflow.exchange import Exchange
 from tfos_feed._tensorflow.keras import internals, replica
 
@@ -15,11 +18,11 @@ from tfos_feed._tensorflow.keras import internals, replica
 class Pending:
     """`finish` gets the replicas' sum of each of `sums`, and their weighted mean of each of `means`."""
 
-    sums: Sequence[Any]
-    means: Sequence[Any]
-    finish: Callable[[list[Any], list[Any]], object]
+    sums: Sequence[tf.Tensor]
+    means: Sequence[tf.Tensor]
+    finish: Callable[[list[tf.Tensor], list[tf.Tensor]], object]
 
-    def of_no_rows(self) -> "Pending":
+    def of_no_rows(self) -> Pending:
         return replace(
             self, sums=list(map(nothing_like, self.sums)), means=list(map(nothing_like, self.means))
         )
@@ -35,8 +38,8 @@ def nothing_like(like: Any) -> Any:
 
 
 def send(
-    exchange: Exchange, pending: Sequence[Pending], weight: Any, has_a_batch: bool = True
-) -> tuple[list[Any], list[Any]]:
+    exchange: Exchange, pending: Sequence[Pending], weight: tf.Tensor, has_a_batch: bool = True
+) -> tuple[list[tf.Tensor], list[tf.Tensor]]:
     """The first of the sums is the number of replicas that have a batch, be it empty."""
     sums = [value for each in pending for value in each.sums]
     return exchange.sum(
@@ -44,7 +47,7 @@ def send(
     )
 
 
-def finish(pending: Sequence[Pending], sums: Sequence[Any], means: Sequence[Any]) -> None:
+def finish(pending: Sequence[Pending], sums: Sequence[tf.Tensor], means: Sequence[tf.Tensor]) -> None:
     """With what `send` has given."""
     next_sums, next_means = iter(sums[1:]), iter(means)
     with replica.on_all_rows():
@@ -52,28 +55,30 @@ def finish(pending: Sequence[Pending], sums: Sequence[Any], means: Sequence[Any]
             each.finish([next(next_sums) for _ in each.sums], [next(next_means) for _ in each.means])
 
 
-def as_float(tensor: Any) -> tf.Tensor:
+def as_float(tensor: tf.Tensor) -> tf.Tensor:
     tensor = tf.stop_gradient(tf.convert_to_tensor(tensor))
     return tensor if tensor.dtype.is_floating else tf.cast(tensor, tf.float64)
 
 
-def as_type(mean: tf.Tensor, dtype: Any) -> tf.Tensor:
+def as_type(mean: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
     """The way back from `as_float`."""
     return tf.cast(mean if tf.as_dtype(dtype).is_floating else tf.round(mean), dtype)
 
 
-def update(stock: Callable[[list[Any]], Any], gradients: list[Any], variables: Sequence[Any]) -> Pending:
+def update(
+    stock: Callable[[list[Gradient]], Any], gradients: list[Gradient], variables: Sequence[Variable]
+) -> Pending:
     """An optimizer's `apply`. It clips, accumulates and checks for overflow only once it has all rows' gradients."""
     given = [at for at, gradient in enumerate(gradients) if gradient is not None]
 
-    def apply(_: list[Any], means: list[Any]) -> None:
+    def apply(_: list[tf.Tensor], means: list[tf.Tensor]) -> None:
         found = {at: shaped(mean, variables[at]) for at, mean in zip(given, means, strict=True)}
         stock([found.get(at) for at in range(len(variables))])
 
     return Pending([], [shaped(gradients[at], variables[at]) for at in given], apply)
 
 
-def shaped(gradient: Any, variable: Any) -> Any:
+def shaped(gradient: Gradient, variable: Variable) -> Any:
     if not isinstance(gradient, tf.IndexedSlices):
         return tf.ensure_shape(gradient, variable.shape)
     rows = tf.ensure_shape(gradient.values, [None, *variable.shape[1:]])
@@ -83,7 +88,7 @@ def shaped(gradient: Any, variable: Any) -> Any:
 def merge(variables: Sequence[keras.Variable]) -> Pending:
     """Gives each variable the mean of its copies."""
 
-    def assign(_: list[Any], means: list[Any]) -> None:
+    def assign(_: list[tf.Tensor], means: list[tf.Tensor]) -> None:
         for variable, mean in zip(variables, means, strict=True):
             variable.assign(as_type(mean, variable.dtype))
 
@@ -106,11 +111,11 @@ class SharedStep(replica.Step):
         if id(variable) in self._state:
             self._assigned[id(variable)] = variable
 
-    def logs(self, logs: Any) -> Any:
+    def logs(self, logs: TensorNest) -> TensorNest:
         values = tf.nest.flatten(logs)
         own = [at for at, value in enumerate(values) if not (value is None or self.is_a_result(value))]
 
-        def keep(_: list[Any], means: list[Any]) -> None:
+        def keep(_: list[tf.Tensor], means: list[tf.Tensor]) -> None:
             for at, mean in zip(own, means, strict=True):
                 values[at] = mean
 
@@ -156,7 +161,7 @@ class WholeStep(SharedStep):
         return result
 
     def apply(
-        self, stock: Callable[[list[Any]], Any], gradients: list[Any], variables: Sequence[Any]
+        self, stock: Callable[[list[Gradient]], Any], gradients: list[Gradient], variables: Sequence[Variable]
     ) -> None:
         pending = [update(stock, gradients, variables)]  # Alone, as this may be inside a condition.
         finish(pending, *send(self._exchange, pending, self._weight))

@@ -7,6 +7,8 @@
 `trial.py` finds out whether the second holds for a model's own code.
 """
 
+from __future__ import annotations
+
 import copy
 import itertools
 from collections.abc import Callable, Sequence
@@ -16,6 +18,7 @@ import keras
 import tensorflow as tf
 
 from tfos_feed._core.splitting import LARGE_ROW, Plan
+from tfos_feed._tensorflow.aliases import Gradient, TensorNest, Variable
 from tfos_feed._tensorflow.exchange import Exchange
 from tfos_feed._tensorflow.keras import batch_norm, gathering, internals, known, replica, sharing
 from tfos_feed._tensorflow.keras.replica import Arguments, Moments
@@ -63,7 +66,7 @@ class SplitStep(sharing.SharedStep):
     def needs_all_rows(self, because: str) -> None:
         self.whole_because = self.whole_because or because
 
-    def loss(self, stock: Callable[..., Any], loss: keras.Loss, arguments: Arguments) -> Any:
+    def loss(self, stock: Callable[..., Any], loss: keras.Loss, arguments: Arguments) -> tf.Tensor:
         if is_unreduced(loss):
             self.wants_a_trial = True  # What becomes of the rows' losses is the caller's business.
             return stock(**arguments)
@@ -113,7 +116,9 @@ class SplitStep(sharing.SharedStep):
             return term * tf.cast(self._gatherer.to_own_share, term.dtype)
         return term
 
-    def moments(self, stock: Callable[[], Moments], layer: Any, inputs: tf.Tensor, mask: Any) -> Moments:
+    def moments(
+        self, stock: Callable[[], Moments], layer: keras.Layer, inputs: tf.Tensor, mask: tf.Tensor
+    ) -> Moments:
         if self._local_norm and not layer.synchronized:
             _, mean, variance = batch_norm.of_own_rows(layer, inputs, mask)
             return mean, variance
@@ -122,7 +127,7 @@ class SplitStep(sharing.SharedStep):
         return batch_norm.of_all_rows(layer, inputs, mask, self._sum_for_own_rows)
 
     def apply(
-        self, stock: Callable[[list[Any]], Any], gradients: list[Any], variables: Sequence[Any]
+        self, stock: Callable[[list[Gradient]], Any], gradients: list[Gradient], variables: Sequence[Variable]
     ) -> None:
         if any(getattr(variable, "overwrite_with_gradient", False) for variable in variables):
             self.needs_all_rows("it has variables that are overwritten with their gradient, as float8 does")
@@ -136,7 +141,7 @@ class SplitStep(sharing.SharedStep):
         if not self._is_stock:  # It may go on to use the new weights.
             self._flush()
 
-    def gradients(self, gradients: list[Any], variables: Sequence[Any]) -> list[Any]:
+    def gradients(self, gradients: list[Gradient], variables: Sequence[Variable]) -> list[Gradient]:
         """A step of the user's own may clip or combine them, so it gets those of all rows."""
         if (
             self._is_stock
@@ -144,14 +149,14 @@ class SplitStep(sharing.SharedStep):
             or not self._depend_on_own_rows(gradients)
         ):
             return gradients
-        averaged: list[Any] = []
+        averaged: list[Gradient] = []
         self._pending.append(sharing.update(averaged.extend, gradients, variables))
         self._flush()
 
         def twice(gradient: tf.Tensor) -> None:
             self.needs_all_rows("it takes the gradient of a variable's gradient")
 
-        def marked(own: Any, of_all: Any) -> Any:
+        def marked(own: tf.Tensor, of_all: tf.Tensor) -> tf.Tensor:
             if isinstance(own, tf.IndexedSlices):
                 self._of_all_rows.add(of_all.indices.op)
                 return tf.IndexedSlices(marked(own.values, of_all.values), of_all.indices, of_all.dense_shape)
@@ -164,7 +169,7 @@ class SplitStep(sharing.SharedStep):
             for own, of_all in zip(gradients, averaged, strict=True)
         ]
 
-    def _depend_on_own_rows(self, gradients: list[Any]) -> bool:
+    def _depend_on_own_rows(self, gradients: list[Gradient]) -> bool:
         """False if they follow from averaged gradients, variables and constants alone."""
         tensors = tf.nest.flatten([each for each in gradients if each is not None], expand_composites=True)
         ahead, seen = [tensor.op for tensor in tensors if tensor is not None], set(self._of_all_rows)
@@ -226,7 +231,7 @@ class SplitStep(sharing.SharedStep):
         dtypes = {name: value.dtype for name, value in numbers.items()}
         values = list(map(sharing.as_float, numbers.values()))
 
-        def update(means: Sequence[Any], **more: Any) -> None:
+        def update(means: Sequence[tf.Tensor], **more: Any) -> None:
             found = {
                 name: sharing.as_type(mean, dtypes[name]) for name, mean in zip(dtypes, means, strict=True)
             }
@@ -235,7 +240,7 @@ class SplitStep(sharing.SharedStep):
         if weight is None:
             return Pending([], values, lambda _, means: update(means))
 
-        def update_by_weight(sums: list[Any], _: list[Any]) -> None:
+        def update_by_weight(sums: list[tf.Tensor], _: list[tf.Tensor]) -> None:
             total, *weighed = sums
             update([tf.math.divide_no_nan(v, tf.cast(total, v.dtype)) for v in weighed], sample_weight=total)
 
@@ -253,7 +258,7 @@ def added_state(stock: Callable[..., Any], metric: keras.Metric, arguments: Argu
 
 
 def _update_with_sums(stock: Callable[..., Any], metric: keras.Metric, arguments: Arguments) -> Pending:
-    def add(sums: list[Any], _: list[Any]) -> None:
+    def add(sums: list[tf.Tensor], _: list[tf.Tensor]) -> None:
         for variable, added in zip(metric.variables, sums, strict=True):
             variable.assign_add(added)
 
@@ -270,7 +275,7 @@ def _divisor(loss: keras.Loss, arguments: Arguments) -> tf.Tensor | None:
     if weights is None and has_fixed_rows and not (is_masked or ignores_some):
         return None
 
-    def ones(y_true: Any, y_pred: Any) -> tf.Tensor:
+    def ones(y_true: TensorNest, y_pred: TensorNest) -> tf.Tensor:
         values = loss.call(y_true, y_pred)
         counted = tf.ones_like(values, tf.float32)
         counted._keras_mask = getattr(values, "_keras_mask", None)

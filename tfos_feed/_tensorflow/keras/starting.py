@@ -1,7 +1,8 @@
 """What the workers agree on before a `fit` or an `evaluate`, so that they hold one model."""
 
+from __future__ import annotations
+
 import secrets
-from typing import Any
 
 import google_crc32c
 import keras
@@ -14,12 +15,12 @@ from tfos_feed._tensorflow.keras.team import Team
 _SEPARATE = "_tfos_feed_is_separate"
 
 
-def mark_as_separate(model: Any) -> None:
+def mark_as_separate(model: keras.Model) -> None:
     """It is meant to be each worker's own."""
     vars(model)[_SEPARATE] = True
 
 
-def refuse_separate_models(model: Any) -> None:
+def refuse_separate_models(model: keras.Model) -> None:
     """For a model without a strategy, where several workers share the rows."""
     if not vars(model).get(_SEPARATE):
         raise ValueError(

@@ -5,6 +5,8 @@ that collective with zeros: if all do, the epoch ends, and otherwise it takes th
 is preceded by the question, and a worker without rows takes it on an empty batch.
 """
 
+from __future__ import annotations
+
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
@@ -15,6 +17,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfos_feed._tensorflow import slicing
+from tfos_feed._tensorflow.aliases import TensorNest
 from tfos_feed._tensorflow.dataset import FeedDataset, batches_of, lineage_of
 from tfos_feed._tensorflow.keras import internals, replica, starting
 from tfos_feed._tensorflow.keras.program import Program
@@ -28,7 +31,7 @@ class OwnBatches:
     def __init__(self, dataset: FeedDataset) -> None:
         self.dataset, self.element_spec = dataset, dataset.element_spec
 
-    def __iter__(self) -> "_OwnIterator":
+    def __iter__(self) -> _OwnIterator:
         return _OwnIterator(self.dataset)
 
 
@@ -39,10 +42,10 @@ class _OwnIterator:
         self.program: Program | None = None
 
     @functools.cached_property
-    def _batches(self) -> Iterator[Any]:
+    def _batches(self) -> Iterator[TensorNest]:
         return batches_of(self._dataset)
 
-    def __next__(self) -> Any:
+    def __next__(self) -> TensorNest:
         return next(self._batches)
 
 
@@ -55,14 +58,16 @@ class Steps:
         self._known_metrics: set[int] = (
             set()
         )  # Of programs, by id, whose metrics `WholeMetrics` has been told of.
-        self._given_spec: list[Any] = []  # Of the last batch that came without a dataset, if there was one.
+        self._given_spec: list[
+            tf.TypeSpec
+        ] = []  # Of the last batch that came without a dataset, if there was one.
         self._has_started = False
 
     @property
     def metrics(self) -> list[keras.Metric]:
         return [metric for _, program in self._programs for metric in program.metrics]
 
-    def __call__(self, iterator: Any) -> Any:
+    def __call__(self, iterator: Iterator[TensorNest]) -> Any:
         taken = []
         with self._as_in_fit():
             self._team.link.stepping = self._label
@@ -90,7 +95,7 @@ class Steps:
             starting.take_weights(self._model, team)
         return team.whole_metrics.during([*self._model.metrics, *self.metrics])
 
-    def _take_step(self, iterator: Any) -> Any:
+    def _take_step(self, iterator: Iterator[TensorNest]) -> Any:
         if isinstance(iterator, _OwnIterator):
             return self._take_own_step(iterator)
         if isinstance(iterator, tf.distribute.DistributedIterator):
@@ -105,7 +110,7 @@ class Steps:
             return self._run(self.program_for(iterator), batches)
         return self._take_given_step(slicing.as_tensors(next(iterator)))
 
-    def _take_given_step(self, batch: Any) -> Any:
+    def _take_given_step(self, batch: TensorNest) -> Any:
         """For `train_on_batch`. All workers go by one spec, which is widened to fit each batch of any of them."""
         seen = self._team.gather("shapes", slicing.spec_of(batch))
         spec = slicing.common_spec([*self._given_spec, *seen]) or slicing.common_spec(seen)
@@ -118,7 +123,7 @@ class Steps:
         """Several replicas take batches of any size. One keeps a size that the program may count on."""
         return specs if self._team.replicas == 1 else tuple(map(slicing.for_any_rows, specs))
 
-    def program_for(self, dataset: Any) -> Program:
+    def program_for(self, dataset: tf.data.Dataset) -> Program:
         """`dataset` is distributed, or an iterator of such."""
         specs = internals.specs_by_replica(dataset.element_spec)
         return self._program(self._for_replicas(tuple(map(slicing.without_optionals, specs))))
@@ -140,7 +145,7 @@ class Steps:
             return program.join()
         return self._run(program, (batch,))
 
-    def _agree_on_a_step(self, iterator: _OwnIterator, batch: Any) -> Any:
+    def _agree_on_a_step(self, iterator: _OwnIterator, batch: TensorNest) -> Any:
         """Raises StopIteration if no worker has a batch. With `pad=True`, rows are padded to the step's longest."""
         team, axes, has_a_batch = self._team, iterator.open_axes, batch is not None
         batch = batch if has_a_batch else slicing.empty(iterator.element_spec)

@@ -1,5 +1,7 @@
 """The replicas of `ctx.strategy()`, as the rest of this folder sees them."""
 
+from __future__ import annotations
+
 import itertools
 from collections.abc import Callable
 from typing import Any
@@ -13,7 +15,7 @@ from tfos_feed._worker.link import Link
 
 
 class Team:
-    def __init__(self, strategy: Any, link: Link, options: Any) -> None:
+    def __init__(self, strategy: tf.distribute.Strategy, link: Link, options: Any) -> None:
         self.strategy, self.link = strategy, link
         self.replicas: int = strategy.num_replicas_in_sync
         self.local_replicas = len(strategy.extended.worker_devices)
@@ -53,7 +55,7 @@ class Team:
         return run
 
 
-def team_of(strategy: Any) -> Team | None:
+def team_of(strategy: tf.distribute.Strategy) -> Team | None:
     """None for a strategy that is not `ctx.strategy()`."""
     return getattr(strategy, "team", None)
 

@@ -1,5 +1,7 @@
 """A model's `train_step` or `test_step` as a graph, with a `Step` of one's choice around it."""
 
+from __future__ import annotations
+
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,6 +11,7 @@ import keras
 import tensorflow as tf
 
 from tfos_feed._tensorflow import noise, slicing
+from tfos_feed._tensorflow.aliases import TensorNest, Variable
 from tfos_feed._tensorflow.keras import gathering, internals, known, mirroring, replica
 from tfos_feed._tensorflow.keras.team import Team
 
@@ -22,14 +25,14 @@ class Traced:
     run: Callable[..., Any]
     steps: dict[int, Any]  # Of each of this worker's replicas. With `run_eagerly`, those of the last run.
     collectives: int = 0  # In one replica's.
-    graph: Any = None
+    graph: tf.Graph = None
 
 
 class Tracer:
     def __init__(self, model: keras.Model, team: Team, kind: Kind, specs: Batches) -> None:
         self.model, self.team, self._method, self._specs = model, team, f"{kind}_step", specs
         self.is_stock = known.has_stock_step(model, self._method)
-        self._made: list[Any] = []  # Variables that tracing has made, and that nothing else may hold.
+        self._made: list[Variable] = []  # Variables that tracing has made, and that nothing else may hold.
 
     def on_own_rows(self, make: MakeStep) -> Traced:
         """A function of this worker's `Batches`."""
@@ -53,7 +56,7 @@ class Tracer:
 
         return tf.function(self.team.on_replicas(gather)).get_concrete_function(*self._specs)
 
-    def _own_part(self, batches: Batches) -> Any:
+    def _own_part(self, batches: Batches) -> TensorNest:
         if len(batches) > 1:
             return batches[replica.local_number()]
         return slicing.part(batches[0], replica.local_number(), self.team.local_replicas)

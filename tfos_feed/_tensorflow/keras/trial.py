@@ -4,6 +4,8 @@ The trial is a step with no collective and no update. What `split.py` shares exa
 random numbers by a constant, so that only the rest is on trial. Each tensor that the rest hands over is a *claim*.
 """
 
+from __future__ import annotations
+
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -12,6 +14,7 @@ import keras
 import tensorflow as tf
 
 from tfos_feed._core.splitting import Claim, Rule
+from tfos_feed._tensorflow.aliases import Gradient, TensorNest, Variable
 from tfos_feed._tensorflow.keras import gathering, internals, known, replica, sharing, split
 from tfos_feed._tensorflow.keras.replica import Arguments, Moments
 
@@ -37,7 +40,7 @@ class TrialStep(replica.Step):
             *(variable for metric in self._metrics for variable in metric.variables),
         ]
 
-    def loss(self, stock: Callable[..., Any], loss: keras.Loss, arguments: Arguments) -> Any:
+    def loss(self, stock: Callable[..., Any], loss: keras.Loss, arguments: Arguments) -> tf.Tensor:
         if split.is_unreduced(loss):
             return stock(**arguments)
         about = f"the loss {loss.name!r}"
@@ -90,16 +93,18 @@ class TrialStep(replica.Step):
             return term * tf.zeros_like(term)
         return tf.cast(term, tf.float32) / self._rows if number in self._summed_terms else term
 
-    def moments(self, stock: Callable[[], Moments], layer: Any, inputs: tf.Tensor, mask: Any) -> Moments:
+    def moments(
+        self, stock: Callable[[], Moments], layer: keras.Layer, inputs: tf.Tensor, mask: tf.Tensor
+    ) -> Moments:
         self._claim_rows(Rule.ANY_ORDER, f"the layer {layer.name!r}", inputs)
         return tf.cast(layer.moving_mean, inputs.dtype), tf.cast(layer.moving_variance, inputs.dtype)
 
     def apply(
-        self, stock: Callable[[list[Any]], Any], gradients: list[Any], variables: Sequence[Any]
+        self, stock: Callable[[list[Gradient]], Any], gradients: list[Gradient], variables: Sequence[Variable]
     ) -> None:
         self._claim_gradients(gradients, variables)
 
-    def gradients(self, gradients: list[Any], variables: Sequence[Any]) -> list[Any]:
+    def gradients(self, gradients: list[Gradient], variables: Sequence[Variable]) -> list[Gradient]:
         self._claim_gradients(gradients, variables)
         return [
             None if each is None else sharing.nothing_like(sharing.shaped(each, variable))
@@ -110,7 +115,7 @@ class TrialStep(replica.Step):
         if id(variable) in self._state:
             self._assigned[id(variable)] = variable
 
-    def logs(self, logs: Any) -> list[tf.Tensor]:
+    def logs(self, logs: TensorNest) -> list[tf.Tensor]:
         """Gives the claims' tensors."""
         for variable in self._assigned.values():
             self._claim(Claim(Rule.MEAN, f"the update of {variable.path!r}"), variable.value)
@@ -121,7 +126,7 @@ class TrialStep(replica.Step):
                 )
         return self._tensors
 
-    def _claim(self, claim: Claim, tensor: Any) -> None:
+    def _claim(self, claim: Claim, tensor: tf.Tensor) -> None:
         if (
             tf.compat.v1.get_default_graph() is self._graph
         ):  # In any other, the split step gives up by itself.
@@ -129,7 +134,7 @@ class TrialStep(replica.Step):
             self.claims.append(claim)
             self._tensors.append(tf.cast(tensor, tf.float32) if tensor.dtype.size < 4 else tensor)
 
-    def _claim_gradients(self, gradients: list[Any], variables: Sequence[Any]) -> None:
+    def _claim_gradients(self, gradients: list[Gradient], variables: Sequence[Variable]) -> None:
         for gradient, variable in zip(gradients, variables, strict=True):
             if isinstance(gradient, tf.IndexedSlices):  # A table may be too large to fill in.
                 marks = tf.sin(1 + tf.cast(gradient.indices, tf.float64))
@@ -138,7 +143,7 @@ class TrialStep(replica.Step):
                 name = getattr(variable, "path", variable.name)
                 self._claim(Claim(Rule.MEAN, f"the gradient of {name!r}", "gradient"), gradient)
 
-    def _claim_rows(self, rule: Rule, about: str, nest: Any) -> None:
+    def _claim_rows(self, rule: Rule, about: str, nest: TensorNest) -> None:
         for tensor in _numbers(nest):
             self._claim(Claim(rule, f"what {about} is given"), tensor)
 
@@ -151,7 +156,7 @@ class TrialStep(replica.Step):
             self._claim(Claim(rule, about, "by row", id(owner)), value)
 
 
-def _numbers(nest: Any) -> Iterator[tf.Tensor]:
+def _numbers(nest: TensorNest) -> Iterator[tf.Tensor]:
     for leaf in tf.nest.flatten(nest):
         if gathering.has_rows(leaf) and leaf.dtype != tf.string:
             yield leaf if isinstance(leaf, tf.Tensor) else getattr(leaf, "flat_values", leaf.values)

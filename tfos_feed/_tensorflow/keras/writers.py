@@ -1,9 +1,10 @@
 """Keras's callbacks that write somewhere, which take for granted that they are the only ones."""
 
+from __future__ import annotations
+
 import os
 import re
 import socket
-from typing import Any
 
 import keras
 import tensorflow as tf
@@ -25,7 +26,7 @@ _TARGETS = {
 _BACKUP = "a backup"  # One for the cluster, wherever each worker would keep it.
 
 
-def check_file_systems(callbacks: list[Any]) -> None:
+def check_file_systems(callbacks: list[keras.callbacks.Callback]) -> None:
     """Most write for the first time after an epoch, and would only then find out that they cannot."""
     schemes = tf.io.gfile.get_registered_schemes()
     for callback in callbacks:
@@ -37,7 +38,7 @@ def check_file_systems(callbacks: list[Any]) -> None:
                 )
 
 
-def _target(callback: Any) -> object:
+def _target(callback: keras.callbacks.Callback) -> object:
     """What two workers must not both write to. A class of the user's own may do more than write."""
     if not type(callback).__module__.startswith("keras."):
         return None
@@ -47,7 +48,9 @@ def _target(callback: Any) -> object:
     return place and (place if "://" in place else (socket.gethostname(), os.path.abspath(place)))
 
 
-def share_out(callbacks: list[Any], team: Team) -> tuple[list[Any], int | None]:
+def share_out(
+    callbacks: list[keras.callbacks.Callback], team: Team
+) -> tuple[list[keras.callbacks.Callback], int | None]:
     """Of the workers that name one target, the first writes. Gives this one's callbacks, and who keeps the backup."""
     everyones = team.gather("writers", (team.rank, list(map(_target, callbacks))))
     taken = [each for rank, targets in everyones if rank < team.rank for each in targets if each]

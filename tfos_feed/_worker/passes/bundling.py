@@ -1,5 +1,7 @@
 """A worker's share of a pass as bundles of batches: shaped, shuffled, and cut into equal steps."""
 
+from __future__ import annotations
+
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from dataclasses import dataclass, replace
@@ -15,7 +17,7 @@ from tfos_feed._columns.request import Request
 from tfos_feed._columns.shaping import Block, Shaper
 from tfos_feed._core import permutation, steps
 from tfos_feed._core.messages import MicroBatch, Totals
-from tfos_feed._core.nest import Path
+from tfos_feed._core.nest import Nest, Path
 from tfos_feed._core.steps import Plan
 from tfos_feed._worker.batches import batching, shuffling
 from tfos_feed._worker.batches.batching import Bundle
@@ -79,7 +81,7 @@ class Bundler:
         request = self.request
         return steps.plan(totals, self._rank, request.batch_size, request.drop_remainder, may_be_empty)
 
-    def _plan_of(self, part: "_MicroBatchStripes") -> Plan:
+    def _plan_of(self, part: _MicroBatchStripes) -> Plan:
         name, totals = part.name_and_totals()
         return replace(self.plan(totals, may_be_empty=True), dropped=0, micro_batch=name)
 
@@ -93,8 +95,8 @@ class Bundler:
         return [*self.shaper.paths, ()] if self.place else self.shaper.paths
 
     def _with_a_spare_row(
-        self, stripes: Iterable[Any], end: Callable[[], tuple[str, Totals]]
-    ) -> Iterator[Any]:
+        self, stripes: Iterable[Nest], end: Callable[[], tuple[str, Totals]]
+    ) -> Iterator[Nest]:
         """With fewer rows than workers, one that has none borrows another's, to even out the steps."""
         last = None
         for last in stripes:
@@ -131,7 +133,7 @@ class Bundler:
 class _MicroBatchStripes:
     """A stream's stripes, up to the end of a micro-batch."""
 
-    def __init__(self, stripes: Iterator[Any], share: Share, used: Totals) -> None:
+    def __init__(self, stripes: Iterator[Nest], share: Share, used: Totals) -> None:
         self._stripes, self._share, self._used = stripes, share, used
         self.end: MicroBatch | None = None  # It stays None where the stream ends.
 
@@ -148,7 +150,9 @@ class _MicroBatchStripes:
         return name, tuple(total - used for total, used in zip(totals, self._used, strict=True))
 
 
-def _with_ids(stripes: Iterable[Any], shaped: Callable[[Iterable[Any]], Iterator[Block]]) -> Iterator[Block]:
+def _with_ids(
+    stripes: Iterable[Nest], shaped: Callable[[Iterable[Nest]], Iterator[Block]]
+) -> Iterator[Block]:
     """Numbered stripes, as blocks whose last column is the ids."""
     waiting: deque[np.ndarray] = deque()
 
