@@ -10,7 +10,7 @@ from tfos_feed._wire.queues import Manager
 
 __all__ = ["connect", "start"]
 
-_PATIENCE = 60.0
+_SILENCE_TIMEOUT = 60.0
 
 
 def start(authkey: bytes, queues: Iterable[str], mode: str = "local") -> Manager:
@@ -20,7 +20,7 @@ def start(authkey: bytes, queues: Iterable[str], mode: str = "local") -> Manager
     key = _key(authkey)
     listener = _transport.bind("127.0.0.1" if mode == "local" else "0.0.0.0", range(1), "mode")
     manager, names = (
-        Manager(listener.getsockname(), key, _PATIENCE),
+        Manager(listener.getsockname(), key, _SILENCE_TIMEOUT),
         _queues.Names(queues, threading.Condition()),
     )
     manager.serve([listener], names, names.queues)
@@ -30,7 +30,7 @@ def start(authkey: bytes, queues: Iterable[str], mode: str = "local") -> Manager
 def connect(address: Address, authkey: bytes) -> Manager:
     """Raises ConnectionError if there is no Manager with that key at the address."""
     manager = Manager(
-        address if isinstance(address, str) else (address[0], address[1]), _key(authkey), _PATIENCE
+        address if isinstance(address, str) else (address[0], address[1]), _key(authkey), _SILENCE_TIMEOUT
     )
     manager.connect()
     return manager

@@ -93,7 +93,7 @@ def run(
         folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="tfos_feed-"))
         checkpoints = Checkpoints(storage, checkpoint_dir or os.path.join(folder, "checkpoints"))
         stack.callback(checkpoints.release)
-        site = Site(_NoSpark(), options, b"", storage, checkpoints, patience=_FOR_EVER)
+        site = Site(_NoSpark(), options, b"", storage, checkpoints, heartbeat_timeout=_FOR_EVER)
         coordinator = Coordinator(site, 0, checkpoints.newest())
         stack.callback(coordinator.abort, "map_fun has ended.")
         events = stack.enter_context(Manager(coordinator.address, coordinator.key)).proxy(calls.Members)

@@ -44,8 +44,8 @@ class Shaper:
         self.pads: list[int | bool | None] = []
         self.build: Callable[[Sequence[Any]], Any] = list
 
-    def blocks(self, stripes: Iterable[Nest], patience: int = 0) -> Iterator[Block]:
-        """While a column has shown only nulls and empty arrays, up to `patience` bytes wait for one that tells."""
+    def blocks(self, stripes: Iterable[Nest], read_ahead: int = 0) -> Iterator[Block]:
+        """While a column has shown only nulls and empty arrays, up to `read_ahead` bytes wait for one that tells."""
         stripes, held, nbytes = iter(stripes), [], 0
         telling: dict[Path, Unfilled] = {}
         for stripe in stripes:
@@ -54,7 +54,7 @@ class Shaper:
             telling = {path: column for path, column in found.items() if shows_items(column)} | telling
             if (
                 found.keys() <= telling.keys()
-                or (nbytes := nbytes + sum(map(sizes.of_column, found.values()))) >= patience
+                or (nbytes := nbytes + sum(map(sizes.of_column, found.values()))) >= read_ahead
             ):
                 break
         for path, column in nest.leaves(held[0]) if len(held) > 1 else ():

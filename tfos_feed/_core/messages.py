@@ -129,7 +129,7 @@ class Route:
     nodes: tuple[Address, ...]  # By rank.
     local: tuple[Address, ...]  # Their Unix sockets, which only a feeder on the same host finds.
     chunk_bytes: int
-    patience: float  # Seconds of silence after which a peer counts as gone.
+    heartbeat_timeout: float  # Seconds of silence after which a peer counts as gone.
 
 
 @dataclass
@@ -209,7 +209,7 @@ class NodeSettings:
 
     key: bytes = field(repr=False)
     coordinator: Address
-    patience: float
+    heartbeat_timeout: float
     queues: tuple[str, ...]
     queue_bytes: int
     stripe_bytes: int

@@ -48,7 +48,7 @@ def start(
         raise TypeError(f"map_fun must be a function of (args, ctx), not {map_fun!r}.")
     _on_exit[:] = [engine.on_exit()]
     launcher.node_ports(options.env)
-    patience = checks.heartbeat_timeout(os.environ)
+    heartbeat_timeout = checks.heartbeat_timeout(os.environ)
     program, broadcasts = pickling.pack(engine, map_fun, tf_args)
     for cluster in list(_open):
         state = cluster._attempts.coordinator.state
@@ -62,7 +62,15 @@ def start(
         )
     hosts, default_fs = engine.driver_hosts(), engine.deployment.default_fs
     site = Site(
-        jobs, options, program, storage, checkpoints, hosts, default_fs, patience, jobs.callers_scope()
+        jobs,
+        options,
+        program,
+        storage,
+        checkpoints,
+        hosts,
+        default_fs,
+        heartbeat_timeout,
+        jobs.callers_scope(),
     )
     try:
         return TFCluster(engine, site, Attempts(engine, site, broadcasts))

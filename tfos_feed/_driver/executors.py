@@ -67,7 +67,9 @@ class _Backlog:
         more = math.ceil(slots / engine.deployment.allocation_ratio) - self._tasks
         if more > 0:
             self._tasks += more
-            task = partial(_holding_task(), coordinator.address, coordinator.key, coordinator.site.patience)
+            task = partial(
+                _holding_task(), coordinator.address, coordinator.key, coordinator.site.heartbeat_timeout
+            )
             tasks, scope = engine.tasks(more, task), engine.jobs.callers_scope()
             job = Job(
                 engine.jobs, scope, "asking for executors", lambda _: tasks.run(), coordinator.state.changed
@@ -77,13 +79,13 @@ class _Backlog:
 
 def _holding_task() -> Callable[..., Iterator[Any]]:
     # Nested, so that it travels by value. What is wrong with an executor is for the launch task to say.
-    def task(address: Any, key: bytes, patience: float, _: Any) -> Iterator[Any]:
+    def task(address: Any, key: bytes, heartbeat_timeout: float, _: Any) -> Iterator[Any]:
         import contextlib
 
         with contextlib.suppress(Exception):
             from tfos_feed._node.launch import hold_slot
 
-            hold_slot(address, key, patience)
+            hold_slot(address, key, heartbeat_timeout)
         yield from ()
 
     return task

@@ -75,7 +75,7 @@ class Launcher:
         self._settings = NodeSettings(
             key=coordinator.key,
             coordinator=coordinator.address,
-            patience=coordinator.site.patience,
+            heartbeat_timeout=coordinator.site.heartbeat_timeout,
             queues=options.queues,
             queue_bytes=options.queue_bytes,
             stripe_bytes=options.chunk_bytes // options.workers,

@@ -83,7 +83,7 @@ class _Sized:
 def _scorer(route: Route, qname: str, feed_timeout: float, first_bytes: int) -> Iterator[_Sized]:
     with ExitStack() as stack:
         driver, *nodes = (
-            stack.enter_context(Manager(address, route.key, route.patience))
+            stack.enter_context(Manager(address, route.key, route.heartbeat_timeout))
             for address in (route.coordinator, *route.nodes)
         )
         try:

@@ -85,9 +85,9 @@ def _deal(route: Route, own: task.Task, source: Callable[[Numbering | None], Ite
     """Returns when the nodes have accepted every row, or want no more."""
     libc.reuse_freed_memory()
     with ExitStack() as stack:
-        coordinator = stack.enter_context(Manager(route.coordinator, route.key, route.patience)).proxy(
-            calls.Dealing
-        )
+        coordinator = stack.enter_context(
+            Manager(route.coordinator, route.key, route.heartbeat_timeout)
+        ).proxy(calls.Dealing)
         if (terms := coordinator.begin(own.run, own.partition)) is None:
             return
 
@@ -110,10 +110,10 @@ def _deal(route: Route, own: task.Task, source: Callable[[Numbering | None], Ite
 
 
 def _connect(route: Route, rank: int) -> Manager:
-    node = Manager(route.nodes[rank], route.key, route.patience)
+    node = Manager(route.nodes[rank], route.key, route.heartbeat_timeout)
     if route.local[rank] != node.address:
         with suppress(transport.LinkError):  # The node is on another host.
-            channel = transport.Channel.connect(route.local[rank], route.key, route.patience)
+            channel = transport.Channel.connect(route.local[rank], route.key, route.heartbeat_timeout)
             channel.name = transport.show(route.nodes[rank])
             node.connect(channel)
     return node

@@ -33,7 +33,9 @@ def main() -> None:
         os._exit(0)
     os.setsid()
     libc.adopt_orphans()
-    control = Channel.connect(setup.settings.coordinator, setup.settings.key, setup.settings.patience)
+    control = Channel.connect(
+        setup.settings.coordinator, setup.settings.key, setup.settings.heartbeat_timeout
+    )
     folder = tempfile.mkdtemp(prefix="tfos_feed-", dir=setup.scratch)
     try:
         pulse, pulse_writer = os.pipe()
@@ -43,7 +45,7 @@ def main() -> None:
         os.dup2(2, 1)
         # Whoever ends a container signals every process in it, and this one has to be the last.
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
-        while select.select([pulse], [], [], setup.settings.patience)[0] and os.read(pulse, 4096):
+        while select.select([pulse], [], [], setup.settings.heartbeat_timeout)[0] and os.read(pulse, 4096):
             _reap()
     finally:
         _sweep(folder)

@@ -46,8 +46,8 @@ def in_task(settings: NodeSettings, broadcasts: dict[int, Broadcast[Any]]) -> st
     return start(settings, broadcasts, os.path.abspath(SparkFiles.getRootDirectory()))
 
 
-def hold_slot(coordinator: Address, key: bytes, patience: float) -> None:
-    with Manager(coordinator, key, patience) as manager:
+def hold_slot(coordinator: Address, key: bytes, heartbeat_timeout: float) -> None:
+    with Manager(coordinator, key, heartbeat_timeout) as manager:
         manager.proxy(calls.Members).hold_slot()
 
 

@@ -33,12 +33,14 @@ class Supervisor(ProcessCommands):
         self._setup, self._folder, self._pulse = setup, folder, pulse
         self._settings = settings = setup.settings
         self._name = setup.role.name
-        keepers = Manager(settings.coordinator, settings.key, settings.patience)
+        keepers = Manager(settings.coordinator, settings.key, settings.heartbeat_timeout)
         keepers.connect(control)
         self._control = keepers.proxy(
             calls.Members
         )  # For the main thread alone, so that it keeps to that channel.
-        self._events = Manager(settings.coordinator, settings.key, settings.patience).proxy(calls.Members)
+        self._events = Manager(settings.coordinator, settings.key, settings.heartbeat_timeout).proxy(
+            calls.Members
+        )
         self._executor = psutil.Process(setup.executor_pid) if setup.executor_pid else None
         # The worker has the stripe that it reads, and until its next `get` the one before.
         memory = SharedMemory(settings.stripe_bytes, settings.queue_bytes + 2 * settings.stripe_bytes)

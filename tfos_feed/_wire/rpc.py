@@ -133,12 +133,12 @@ class Server(managers.Server):
 class Manager(managers.BaseManager):
     """A handle on a server. It connects once more only while another call waits, as that of another thread may."""
 
-    def __init__(self, address: Address, key: bytes, patience: float | None = None) -> None:
-        """`patience` is the longest silence to bear, or None where another process does the watching."""
+    def __init__(self, address: Address, key: bytes, silence_timeout: float | None = None) -> None:
+        """`silence_timeout` is the longest silence to bear, or None where another process does the watching."""
         # It starts no process, but asking for the default context would fix the program's start method.
         super().__init__(address, key, _SERIALIZER, multiprocessing.get_context("spawn"))
         self._state.value = managers.State.STARTED  # type: ignore[attr-defined]
-        self._way = address, key, patience
+        self._way = address, key, silence_timeout
         self._idle: list[Channel] = []
         self._pid = os.getpid()
         self._server: Server | None = None

@@ -36,22 +36,22 @@ class Channel:
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
 
     @classmethod
-    def connect(cls, address: Address, key: bytes, patience: float | None) -> "Channel":
-        """`patience` is the longest silence to bear, or None where another process does the watching."""
+    def connect(cls, address: Address, key: bytes, silence_timeout: float | None) -> "Channel":
+        """`silence_timeout` is the longest silence to bear, or None where another process does the watching."""
         with contextlib.ExitStack() as on_failure:
             try:
                 if isinstance(address, str):
                     sock = on_failure.enter_context(socket.socket(socket.AF_UNIX))
-                    sock.settimeout(patience)
+                    sock.settimeout(silence_timeout)
                     sock.connect(address)
                 else:
-                    sock = on_failure.enter_context(socket.create_connection(address, patience or 60))
+                    sock = on_failure.enter_context(socket.create_connection(address, silence_timeout or 60))
                 channel = cls(sock, show(address))
-                channel._prove(key, b"client", b"server", patience or 60)
+                channel._prove(key, b"client", b"server", silence_timeout or 60)
             except (OSError, EOFError) as error:
                 raise LinkError(f"cannot connect to {show(address)}: {error}") from None
             on_failure.pop_all()
-        sock.settimeout(patience)
+        sock.settimeout(silence_timeout)
         return channel
 
     def admit(self, key: bytes) -> None:

@@ -57,7 +57,7 @@ class Site:
     checkpoints: Checkpoints
     hosts: DriverHosts = DriverHosts()  # noqa: RUF009
     default_fs: str = "file://"
-    patience: float = 60.0
+    heartbeat_timeout: float = 60.0
     scope: Scope = None  # Of the thread that started the cluster.
 
 
@@ -65,7 +65,7 @@ class Coordinator(calls.Progress):
     def __init__(self, site: Site, attempt: int, checkpoint: Manifest | None = None) -> None:
         self.site, self._attempt, self._checkpoint = site, attempt, checkpoint
         self.key = secrets.token_bytes(32)
-        self.state = state = State(site.options, site.patience)
+        self.state = state = State(site.options, site.heartbeat_timeout)
         self.feeding = Feeding(state, site.jobs, checkpoint)
         self._entropy = (checkpoint and checkpoint.entropy) or secrets.randbits(64)
         self.members = Members(state, self._brief, self.feeding.done)
@@ -103,7 +103,7 @@ class Coordinator(calls.Progress):
         with state.changed:
             addresses, local = zip(*((node.address, node.local) for node in state.workers), strict=True)
             self.feeding.route = Route(
-                self.key, self.address, addresses, local, state.options.chunk_bytes, state.patience
+                self.key, self.address, addresses, local, state.options.chunk_bytes, state.heartbeat_timeout
             )
             for node in self.nodes():
                 state.tell(node).start(environment(node.role))
@@ -251,7 +251,9 @@ class Coordinator(calls.Progress):
             if not is_scoring:
                 self._fail_a_task(jobs)
             # A silent node's keeper gives up on it at the same time as we do, or it is out of reach.
-            silent = any(self.state.now() - node.last_beat > state.patience for node in state.nodes.values())
+            silent = any(
+                self.state.now() - node.last_beat > state.heartbeat_timeout for node in state.nodes.values()
+            )
             state.wait(
                 lambda: (
                     all(node.gone for node in state.nodes.values())

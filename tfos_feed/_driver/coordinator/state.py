@@ -64,9 +64,9 @@ class Stage(enum.IntEnum):
 class State:
     """All but `fail` and `move_to` is used with the lock held."""
 
-    def __init__(self, options: ClusterOptions, patience: float) -> None:
+    def __init__(self, options: ClusterOptions, heartbeat_timeout: float) -> None:
         self.options = options
-        self.patience = patience
+        self.heartbeat_timeout = heartbeat_timeout
         self.changed = threading.Condition()
         self.clock = Clock()
         self.stage = Stage.STARTING

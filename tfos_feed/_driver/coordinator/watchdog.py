@@ -48,9 +48,9 @@ class Watchdog:
                     gathering=False,
                     op_seconds=0,
                 )
-            if now - node.last_beat > state.patience:
+            if now - node.last_beat > state.heartbeat_timeout:
                 text = (
-                    f"{node.name} ({node.where}) has missed its heartbeats for {state.patience:g} s: it is frozen, "
+                    f"{node.name} ({node.where}) has missed its heartbeats for {state.heartbeat_timeout:g} s: it is frozen, "
                     "or its host or the network is down. TFOS_HEARTBEAT_TIMEOUT sets the limit."
                 )
                 return state.fail(Failure("lost", text, node.name))
@@ -88,13 +88,13 @@ class Watchdog:
     def blame(self, cause: Failure) -> Failure:
         """Who is really at fault, where the coordinator knows more than the one who reported."""
         pause = self._state.clock.longest_pause(cause.when - _AFTER_A_PAUSE_SECONDS)
-        if pause > self._state.patience - 2 * BEAT and (
+        if pause > self._state.heartbeat_timeout - 2 * BEAT and (
             cause.kind in ("lost", "died") or failures.is_symptom(cause)
         ):
             self._state.failures.clear()
             text = (
                 f"The driver was paused or blocked for {pause:.0f} s, and its nodes have ended, as they do after "
-                f"{self._state.patience:g} s without an answer. TFOS_HEARTBEAT_TIMEOUT sets the limit."
+                f"{self._state.heartbeat_timeout:g} s without an answer. TFOS_HEARTBEAT_TIMEOUT sets the limit."
             )
             return Failure("link", text)
         # A peer's error that follows the letting go of a worker is that worker's doing.
@@ -173,12 +173,12 @@ class Watchdog:
             current = self._feeding.schedule.live.get(peer.worker.pass_id or 0)
             # Outside a pass, one long op may well be the chief's own work.
             call = self._feeding.call
-            patience = (
+            limit = (
                 _LET_GO_SECONDS
                 if current
                 else max(call.feed_timeout if call else _LONG_OP_SECONDS, _LET_GO_SECONDS)
             )
-            if min(quiet, peer.worker.op_seconds) > patience:
+            if min(quiet, peer.worker.op_seconds) > limit:
                 # If the peer is in an all-reduce, that fails once the worker is gone. If not, no harm is done.
                 for node in returned:
                     seat = current.seats.get(node.role.rank or 0) if current else None

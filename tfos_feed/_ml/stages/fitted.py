@@ -10,7 +10,7 @@ import secrets
 import tempfile
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from tfos_feed._core.signature import PYTHON_CALLS
 from tfos_feed._ml.job import Facts, Fitted
@@ -18,9 +18,6 @@ from tfos_feed._ml.scoring.loading import keras_model
 from tfos_feed._ml.stages import shipping
 from tfos_feed._ml.stages.shipping import Shipped
 from tfos_feed._spark.engine import Engine
-
-if TYPE_CHECKING:
-    pass
 
 
 @dataclass(frozen=True)

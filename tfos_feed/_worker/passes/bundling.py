@@ -26,7 +26,7 @@ from tfos_feed._worker.passes.share import Interrupted, Share
 from tfos_feed._worker.passes.trail import Trained
 
 _SHUFFLE_MEMORY = 8 << 20  # At least; `queue_bytes` where that is more.
-_PATIENCE = 8 << 20
+_READ_AHEAD_BYTES = 8 << 20
 
 Wanted = Callable[[], bool]
 
@@ -49,8 +49,8 @@ class Bundler:
     def of_pass(self, wanted: Wanted) -> Iterator[Bundle]:
         share, place = self.share, self.place
         # No further than another worker's queue lets the feeders go, as that one may be waiting for this one.
-        patience = min(self._link.briefing.queue_bytes // 2, _PATIENCE)
-        shaped = partial(self.shaper.blocks, patience=patience)
+        read_ahead = min(self._link.briefing.queue_bytes // 2, _READ_AHEAD_BYTES)
+        shaped = partial(self.shaper.blocks, read_ahead=read_ahead)
         stripes = self._with_a_spare_row(share.stripes(wanted), lambda: ("", share.totals or ()))
         blocks = _with_ids(stripes, shaped) if place else shaped(stripes)
         if place and place.shuffle and share.totals and min(share.totals) > 0:
