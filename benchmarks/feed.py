@@ -51,7 +51,6 @@ def measure(spark: Any, shape: Shape, data: Any) -> list[str]:
         shape.name,
         f"{limit:,.0f}",
         f"{numpy:,.0f} ({share(numpy, limit)})",
-        f"{shape.target:.0%}" if shape.target else "",
         f"{tf_data:,.0f} ({share(tf_data, numpy)})",
         f"{cached:,.0f} ({cached / limit:.1f}x)",
     ]
@@ -76,7 +75,7 @@ def main() -> None:
         else [number for number in numbers if SHAPES[number].target and not SHAPES[number].parquet]
     )
     theirs = tensorflowonspark_feed.measure(compared) if compared else {}
-    head = ["Input", "Limit", "NumPy (of the limit)", "Target", "tf.data (of NumPy)", "Cached (to the limit)"]
+    head = ["Input", "Limit", "NumPy (of the limit)", "tf.data (of NumPy)", "Cached (to the limit)"]
     table = [[*row, f"{theirs[number]:,.0f}" if number in theirs else ""] for number, row in rows.items()]
     common.print_table([*head, "TensorFlowOnSpark"], table)
 

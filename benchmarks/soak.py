@@ -186,7 +186,9 @@ def main() -> None:
     parser.add_argument("--clusters", type=int, default=100)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--only", default="", help="the faults with this in their name")
+    parser.add_argument("--warm", action="store_true", help="with keep_warm")
     args = parser.parse_args()
+    programs.run_defaults()["keep_warm"] = 300 if args.warm else 0
     rng, results, began = random.Random(args.seed), defaultdict(list), time.monotonic()
     logging.getLogger("tfos_feed").setLevel(logging.CRITICAL)
     os.environ["TFOS_HEARTBEAT_TIMEOUT"] = "3"

@@ -52,6 +52,13 @@ def _session(scratch):
         yield session
 
 
+@pytest.fixture(autouse=True)
+def warm_where_slow(request, monkeypatch):
+    """Importing Keras would be most of the slow tests' time. The quick ones have the default."""
+    if request.node.get_closest_marker("slow"):
+        monkeypatch.setitem(programs.run_defaults(), "keep_warm", 300)
+
+
 @pytest.fixture(params=["as built", "without the compiled loops"])
 def either_build(request, monkeypatch):
     if request.param != "as built":

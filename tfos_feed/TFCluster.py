@@ -44,6 +44,7 @@ def run(
     checkpoint_dir: str | os.PathLike[str] | None = None,
     resume: bool | None = None,
     min_workers: int | None = None,
+    keep_warm: float = 0,
 ) -> TFCluster:
     """Starts `num_executors` nodes, each of which runs `map_fun(tf_args, ctx)` in a process of its own.
 
@@ -70,6 +71,8 @@ def run(
         checkpoint_dir: Where `ctx.checkpoint_callback()` saves and resumes. Any place that Spark can write.
         resume: Whether to go on from what is there. By default only an unfinished run of the same `tf_args` does.
         min_workers: A restart may have as few workers as this, if executors have been lost.
+        keep_warm: Seconds for which each executor keeps an interpreter with Keras imported, so that the next
+            cluster or restart need not import it again. It holds about 800 MB.
 
     Returns:
         The running cluster, once every worker has loaded `map_fun`.
@@ -110,5 +113,6 @@ def run(
         checkpoint_dir=None if checkpoint_dir is None else os.fspath(checkpoint_dir),
         resume=resume,
         min_workers=min_workers,
+        keep_warm=keep_warm,
     )
     return start(engine, map_fun, tf_args, options)

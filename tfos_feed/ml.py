@@ -83,7 +83,11 @@ class KerasEstimator(_FittingStage, _params.OutputsParams):
         callbacks: A function that returns a list of Keras callbacks.
         feedOptions: Arguments for `feed.dataset`, such as `fill_null` and `pad`.
         clusterOptions, trainOptions, strategyOptions: Arguments for `TFCluster.run`, `train` and `ctx.strategy`.
+        onEpoch: Called on the driver as `onEpoch(epoch, logs)`, counted from 0. Returning False stops the fit.
         **hyperparameters: Each goes to `build`, and becomes a Param that a grid can vary.
+
+    Attributes:
+        partialModel: After Ctrl-C has interrupted a fit, the model as it then was. Otherwise None.
 
     Example:
         estimator = KerasEstimator(build, featuresCol={"user": "user_id", "item": "item_id"}, labelCol="clicked")
@@ -110,6 +114,7 @@ class KerasEstimator(_FittingStage, _params.OutputsParams):
         clusterOptions: Mapping[str, Any] | None = None,
         trainOptions: Mapping[str, Any] | None = None,
         strategyOptions: Mapping[str, Any] | Callable[[], Mapping[str, Any]] | None = None,
+        onEpoch: Callable[[int, dict[str, Any]], object] | None = None,
         **hyperparameters: Any,
     ) -> None:
         given = dict(locals())
@@ -142,6 +147,7 @@ class _KerasPredictor(_FittingStage, _params.PredictorParams):
         clusterOptions: Mapping[str, Any] | None = None,
         trainOptions: Mapping[str, Any] | None = None,
         strategyOptions: Mapping[str, Any] | Callable[[], Mapping[str, Any]] | None = None,
+        onEpoch: Callable[[int, dict[str, Any]], object] | None = None,
         **hyperparameters: Any,
     ) -> None:
         given = dict(locals())

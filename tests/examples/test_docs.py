@@ -1,8 +1,10 @@
 """The programs of the README and the tutorial, as they stand there."""
 
 import re
+import sys
 
 import installs
+import nbformat
 import pytest
 from programs import blocks, python, run, script
 
@@ -13,7 +15,9 @@ def test_the_readme_classifies_and_prints_nothing_of_tensorflows(tmp_path):
     done = python(script(blocks("README.md", "python")[0], tmp_path), cwd=tmp_path, TF_CPP_MIN_LOG_LEVEL="0")
     assert float(re.search(r"AUC: ([\d.]+)", done.stdout)[1]) > 0.99
     assert not re.search(
-        r"cuda|cuInit|oneDNN|absl::|\.(cc|h):\d|/job:", done.stdout + done.stderr, re.IGNORECASE
+        r"Lost task|TaskKilled|cuda|cuInit|oneDNN|absl::|\.(cc|h):\d|/job:",
+        done.stdout + done.stderr,
+        re.IGNORECASE,
     )
 
 
@@ -36,3 +40,19 @@ def test_the_tutorial_runs_from_a_wheel_and_prints_what_it_shows(tmp_path):
 
     assert words(printed) == words("".join(blocks("docs/tutorial.md", "text")))
     assert float(re.search(r"test rows: ([\d.]+)", printed)[1]) >= 0.97
+
+
+@pytest.mark.timeout(400)
+def test_the_tutorial_runs_as_a_notebook_with_its_curves(tmp_path):
+    cells = [
+        nbformat.v4.new_code_cell(code) for code in [*blocks("docs/tutorial.md", "python"), "tuned.bestModel"]
+    ]
+    nbformat.write(nbformat.v4.new_notebook(cells=cells), file := tmp_path / "tutorial.ipynb")
+    command = [sys.executable, "-m", "nbconvert", "--to", "notebook", "--execute", "--inplace", file]
+    run(command, tmp_path, timeout=350, PYSPARK_PYTHON=sys.executable)
+    outputs = [output for cell in nbformat.read(file, 4).cells for output in cell.outputs]
+    *fits, fitted = [output.data["text/html"] for output in outputs if "text/html" in output.get("data", ())]
+    assert [(page.count("<circle"), "epoch 3/3: loss" in page) for page in fits] == [(3, True)] * 3
+    assert fitted.count("<circle") == 3 and "rows per worker" in fitted
+    printed = "".join(output.get("text", "") for output in outputs)
+    assert not re.search(r"Lost task|TaskKilled|cuda|cuInit|rows/s|\[worker", printed, re.IGNORECASE), printed

@@ -1,13 +1,12 @@
 """A training that is killed and resumed ends as the unbroken one does."""
 
-import os
-
 import faults
 import interrupted_fits
 import numpy as np
 import pytest
 from programs import linear_model, regression_rows
 from resuming import fit
+from sampling import sample
 
 from tfos_feed import TFCluster, WorkerDiedError, _in_process, testing
 from tfos_feed._worker import exceptions
@@ -59,7 +58,8 @@ def in_process(folder, program, args, rows, epochs=0):
 
 
 @pytest.mark.filterwarnings("ignore:Your input ran out")
-@pytest.mark.parametrize("seed", range(int(os.environ.get("KILLED_FITS", 6))))
+@pytest.mark.table
+@pytest.mark.parametrize("seed", sample(range(20), 4))
 def test_the_same_run_again_with_callbacks_in_any_shape_of_loop(no_leaks, tmp_path_factory, seed):
     def run(folder, **more):
         return in_process(

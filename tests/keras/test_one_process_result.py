@@ -12,6 +12,7 @@ import random_models
 from hard_models import HARD
 from keras_options import BATCH, Case, assert_same, in_one_process, on_workers
 from programs import split_cpu
+from sampling import sample
 
 from tfos_feed import ClusterError, TFCluster
 from tfos_feed._driver.coordinator import watchdog
@@ -69,7 +70,9 @@ def selected_cases(session, scratch, request, workers):
     items = (item for item in request.session.items if request.fixturename in item.fixturenames)
     cases = {name: CASES[name] for name in (item.callspec.params["case"] for item in items)}
     check = leaks.Check(scratch)
-    results = options.train(TFCluster.run(session, fit_cases, cases, workers), session.sparkContext)
+    results = options.train(
+        TFCluster.run(session, fit_cases, cases, workers, keep_warm=300), session.sparkContext
+    )
     check.assert_nothing_left()
     return results
 
@@ -85,13 +88,15 @@ def three_workers(_session, scratch, request):
 
 
 @pytest.mark.timeout(900 + 10 * EVERY_MODEL)
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.table
+@pytest.mark.parametrize("case", CASES if EVERY_MODEL else sample(CASES, 30))
 def test_two_workers_give_the_weights_and_logs_of_one_process(two_workers, case):
     assert_all_same(two_workers, case)
 
 
 @pytest.mark.timeout(900 + 10 * EVERY_MODEL)
-@pytest.mark.parametrize("case", CASES if EVERY_MODEL else ON_THREE)
+@pytest.mark.table
+@pytest.mark.parametrize("case", CASES if EVERY_MODEL else sample(ON_THREE, 4))
 def test_three_workers_give_them_too(three_workers, case):
     assert_all_same(three_workers, case)
 

@@ -2,6 +2,7 @@
 
 import base64
 import io
+import itertools
 import logging
 import sys
 import threading
@@ -10,16 +11,21 @@ from pathlib import Path
 
 import faults
 import pytest
-from programs import assert_healthy
+from programs import assert_healthy, run_defaults
+from sampling import sample
 
 from tfos_feed import TFCluster
 from tfos_feed._driver import console
 from tfos_feed._driver.coordinator import watchdog
 
 
-@pytest.mark.parametrize("name", faults.TABLE)
+@pytest.mark.table
+@pytest.mark.parametrize(("name", "start"), sample(itertools.product(faults.TABLE, ["cold", "warm"]), 30))
 @pytest.mark.slow
-def test_the_cause_comes_first_no_wait_is_endless_and_nothing_is_left(name, sc, tmp_path, no_leaks):
+def test_the_cause_comes_first_no_wait_is_endless_and_nothing_is_left(
+    name, start, sc, tmp_path, no_leaks, monkeypatch
+):
+    monkeypatch.setitem(run_defaults(), "keep_warm", 300 if start == "warm" else 0)
     faults.TABLE[name](sc, str(tmp_path))
     no_leaks.assert_nothing_left()
     assert_healthy(sc)

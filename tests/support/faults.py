@@ -98,13 +98,20 @@ def segfault():
     ctypes.string_at(0)
 
 
+def supervisor():
+    """Its pid. It is the parent only of a cold worker."""
+    with socket.socket(socket.AF_UNIX) as probe:
+        probe.connect(Context._current._link.setup.node)
+        return probe.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED)
+
+
 def kill_supervisor():
-    os.kill(os.getppid(), signal.SIGKILL)
+    os.kill(supervisor(), signal.SIGKILL)
     time.sleep(600)
 
 
 def freeze_node():
-    os.kill(os.getppid(), signal.SIGSTOP)
+    os.kill(supervisor(), signal.SIGSTOP)
     os.kill(os.getpid(), signal.SIGSTOP)
 
 
@@ -440,8 +447,10 @@ def _(sc, folder):
 def own_driver(folder, function, master="local[2]", **conf):
     source = f"""
         import {function.__module__} as module
+        import programs
         from pyspark import SparkConf, SparkContext
 
+        programs.run_defaults().update({programs.run_defaults()!r})
         conf = SparkConf().setAll({list(conf.items())!r}).set("spark.ui.enabled", "false")
         module.{function.__name__}(SparkContext({master!r}, conf=conf), {str(folder)!r})
     """

@@ -12,6 +12,8 @@ from pyspark import SparkContext
 
 MARK = "TFOS_FEED_TEST_RUN"
 os.environ.setdefault(MARK, secrets.token_hex(8))
+DRIVER = "TFOS_FEED_TEST_DRIVER"  # The pid of the process whose own Spark session the tests share.
+os.environ[DRIVER] = str(os.getpid())
 
 
 def wait_until(ready, seconds, what="a condition"):
@@ -31,14 +33,32 @@ def marked():
             continue
 
 
+def warm_interpreters():
+    """Of this driver's own session."""
+    found = []
+    for process, environment, _ in marked():
+        with contextlib.suppress(psutil.Error):
+            is_ours = environment.get(DRIVER) == str(os.getpid())
+            if process.name() == "tfos_feed-warm" and is_ours:
+                found.append(process)
+    return found
+
+
 def processes():
-    """Keepers, supervisors, workers, TensorBoards, and whatever a worker has started."""
+    """Keepers, supervisors, workers, TensorBoards, and whatever a worker has started.
+
+    This driver's warm interpreters may stay. Those of a driver that a test has started may not.
+    """
+    warm = warm_interpreters()
     return [
         f"{process.pid} {command}"
         for process, environment, command in marked()
-        if "tfos_feed._" in command
-        or "TF_NUM_INTRAOP_THREADS" in environment
-        or "tensorboard.main" in command
+        if (
+            "tfos_feed._" in command
+            or "TF_NUM_INTRAOP_THREADS" in environment
+            or "tensorboard.main" in command
+        )
+        and process not in warm
     ]
 
 

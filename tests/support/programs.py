@@ -12,6 +12,13 @@ ROOT = Path(__file__).parents[2]
 PYTHONPATH = os.pathsep.join(sorted({str(file.parent) for file in ROOT.glob("tests/*/*.py")}))
 
 
+def run_defaults():
+    """Those of `TFCluster.run`, to change `keep_warm` for clusters that a test does not start itself."""
+    from tfos_feed import TFCluster
+
+    return TFCluster.run.__kwdefaults__
+
+
 def lockstep(ctx):
     """Waits for all workers, as an all-reduce would, without the seconds that importing TensorFlow takes."""
     ctx._link.gather("lockstep", None)
@@ -108,7 +115,7 @@ def child_environment(**more):
     kept = {
         k: v
         for k, v in os.environ.items()
-        if not k.startswith(("SPARK_AUTH", "SPARK_BUFFER", "PYSPARK_SUBMIT"))
+        if not k.startswith(("SPARK_AUTH", "SPARK_BUFFER", "PYSPARK_SUBMIT", "TFOS_FEED_TEST_DRIVER"))
     }
     path = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])
     return {**kept, "PATH": path, "PYTHONPATH": PYTHONPATH, "SPARK_LOCAL_IP": "127.0.0.1", **more}

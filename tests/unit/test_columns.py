@@ -62,8 +62,8 @@ def stripes_of(partitions, form, struct=None, workers=1, chunk_bytes=1 << 20):
     return shares
 
 
-def bundles_of(stripes, request, shaper, patience=1 << 20):
-    blocks, size = shaper.blocks(stripes, patience), request.batch_size
+def bundles_of(stripes, request, shaper, read_ahead=1 << 20):
+    blocks, size = shaper.blocks(stripes, read_ahead), request.batch_size
     if request.shuffle:
         blocks = shuffling.shuffled(blocks, lambda: shaper.paths, request.shuffle, np.random.default_rng(0))
     total = sum(len(next(nest.leaves(stripe))[1]) for stripe in stripes)
@@ -72,16 +72,16 @@ def bundles_of(stripes, request, shaper, patience=1 << 20):
     return ((bundle, count) for bundle, count, _ in made)
 
 
-def arrays_of(stripes, request, patience=1 << 20):
+def arrays_of(stripes, request, read_ahead=1 << 20):
     shaper = Shaper(request)
     return (
-        batch for each in bundles_of(stripes, request, shaper, patience) for batch in shaper.batches(*each)
+        batch for each in bundles_of(stripes, request, shaper, read_ahead) for batch in shaper.batches(*each)
     )
 
 
-def batches(partitions, struct=None, size=2, patience=1 << 20, **options):
+def batches(partitions, struct=None, size=2, read_ahead=1 << 20, **options):
     request = Request(size, **options)
-    return list(arrays_of(*stripes_of(partitions, request.form("train"), struct), request, patience))
+    return list(arrays_of(*stripes_of(partitions, request.form("train"), struct), request, read_ahead))
 
 
 def tensors(stripes, request):
@@ -218,7 +218,7 @@ def test_a_null_array_is_filled_alike_wherever_the_partitions_are_cut(kind):
     with pytest.raises(DataError, match=r"'x' has nulls.*differ in length.*dtypes=\{'x': 'ragged'\}"):
         read([[3], None], [[1, 2]])
     with pytest.raises(DataError, match=r"'x' is null in all the first rows.*dtypes=\{'x': 'ragged'\}"):
-        read([None], [[1, 2]], patience=0)
+        read([None], [[1, 2]], read_ahead=0)
 
 
 @pytest.mark.parametrize("kind", [STRINGS, None])

@@ -1,6 +1,7 @@
 """Columns whose rows differ in size, in Arrow's layout: values and offsets.
 
-Each can be sliced, and indexed by an array of row numbers, as a NumPy array can, with no object made for a row.
+A `Column` is one of these or a NumPy array. Each can be sliced, and indexed by an array of row numbers,
+with no object made for a row.
 """
 
 from __future__ import annotations
@@ -19,12 +20,9 @@ if TYPE_CHECKING:
 
 OBJECT = np.dtype(object)
 
-Dense: TypeAlias = "np.ndarray | Text"  # With a leading axis of rows, which all have one shape.
-Column: TypeAlias = "Dense | Ragged[Column] | Sparse"
-Unfilled: TypeAlias = "Column | Gaps"  # As a feeder sends it.
 Rows = slice | np.ndarray
 
-Items = TypeVar("Items", bound=Column, covariant=True)
+Items = TypeVar("Items", bound="Column", covariant=True)
 Kind = TypeVar("Kind")
 
 _NUMBERS = {np.dtype(code).type for code in "?" + np.typecodes["AllInteger"] + np.typecodes["AllFloat"]}
@@ -257,6 +255,11 @@ class Gaps:
         # With no row of its own it keeps one as an example, so that all workers learn the same from a chunk.
         present = self.present[places[kept]] if kept.any() else self.present[:1]
         return Gaps(np.where(kept, np.cumsum(kept) - 1, -1), present)
+
+
+Dense: TypeAlias = np.ndarray | Text  # With a leading axis of rows, which all have one shape.
+Column: TypeAlias = Dense | Ragged["Column"] | Sparse
+Unfilled: TypeAlias = Column | Gaps  # As a feeder sends it.
 
 
 def owned(array: np.ndarray) -> np.ndarray:

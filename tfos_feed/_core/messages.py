@@ -162,6 +162,7 @@ class WorkerStatus:
     stepping: str | None = None  # Or it is one of a model's, such as "a step of fit".
     in_lockstep: bool = False  # It uses a strategy, so a compiled step may be an all-reduce.
     serving: bool = False  # Inside `tf.distribute.Server.join`, which never returns.
+    loss: float | None = None  # Of an estimator's epoch so far.
 
 
 @dataclass(frozen=True)
@@ -219,6 +220,8 @@ class NodeSettings:
     tensorboard: bool
     log_dir: str | None
     ports: dict[str, str]  # The driver's port variables, for an executor that has none of its own.
+    keep_warm: float = 0
+    application_key: bytes = field(default=b"", repr=False)  # For warm interpreters, which outlive a cluster.
 
 
 @dataclass(frozen=True)

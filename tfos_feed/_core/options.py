@@ -115,6 +115,7 @@ class ClusterOptions:
     checkpoint_dir: str | None = None
     resume: bool | None = None
     min_workers: int | None = None
+    keep_warm: float = 0
     # For independent workers: the index of the first one here, and how many there are in all.
     part_of: tuple[int, int] | None = None
 
@@ -124,6 +125,7 @@ class ClusterOptions:
         whole("queue_bytes", self.queue_bytes, 1)
         whole("max_restarts", self.max_restarts, 0)
         seconds("reservation_timeout", self.reservation_timeout)
+        seconds("keep_warm", self.keep_warm, zero=True)
         optional_function("retry_on", self.retry_on)
         optional_function("before_restart", self.before_restart)
         if self.input_mode not in (None, InputMode.SPARK, InputMode.TENSORFLOW):

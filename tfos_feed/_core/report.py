@@ -53,6 +53,13 @@ def listed(passes: Sequence[EpochReport]) -> list[EpochReport]:
     return [each for each in begun if each.complete or each is begun[-1]]
 
 
+def verdict(share_waited: float) -> str:
+    percent = round(100 * share_waited)
+    if 20 <= percent <= 80:
+        return "Spark and the model both took time"
+    return "The bottleneck was Spark" if percent > 80 else "The bottleneck was the model"
+
+
 @dataclass(repr=False)
 class TrainReport:
     """What `train` has done. It prints as a table, and says whether Spark or the model was the bottleneck.
@@ -101,8 +108,7 @@ class TrainReport:
         seconds = sum(epoch.seconds for epoch in self.epochs)
         if seconds:
             share = min(1.0, sum(epoch._waited for epoch in self.epochs) / seconds)
-            slower = "Spark" if share > 0.5 else "the model"
-            remarks.append(f"The bottleneck was {slower}: workers waited for rows {share:.0%} of the time.")
+            remarks.append(f"{verdict(share)}: workers waited for rows {share:.0%} of the time.")
         if self.restarts:
             remarks.append(f"Restarts: {self.restarts}.")
         if self.resumed_from is not None and self.resumed_step:

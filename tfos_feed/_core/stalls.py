@@ -99,7 +99,7 @@ def describe(sights: Sequence[WorkerView], stacks: dict[str, str]) -> str:
 
 _FRAME = re.compile(r'File "(.*)", line (\d+) in (.*)')
 _LIBRARY = re.compile(r"[/\\](site-packages|dist-packages|lib[/\\]python[\d.]+|tfos_feed)[/\\]|^<frozen")
-_PLUMBING = re.compile(r"traceback_utils|[/\\]tfos_feed[/\\]_worker[/\\]main\.py|^<string>|^<frozen")
+_PLUMBING = re.compile(r"traceback_utils|/tfos_feed/(_worker/main\.py|_node/warm/)|^<string>|^<frozen")
 
 
 def format_stack(dump: str) -> list[str]:

@@ -16,7 +16,7 @@ from tfos_feed._core.checkpoint import Manifest
 from tfos_feed._core.log import log
 from tfos_feed._core.options import ClusterOptions
 from tfos_feed._driver import exceptions
-from tfos_feed._driver.console import Progress
+from tfos_feed._driver.console import Progress, ShowsProgress, Step
 from tfos_feed._driver.coordinator.feeding import TrainCall
 from tfos_feed._driver.coordinator.monitor import Coordinator, Site
 from tfos_feed._driver.executors import EXECUTOR_SECONDS
@@ -41,6 +41,8 @@ class Attempts:
         self._results: list[Any] | None = None
         self.call: TrainCall | None = None
         self.on_report: OnReport | None = None
+        self.make_progress: Callable[[], ShowsProgress] = Progress
+        self._is_interrupted = self._has_said_so = False
         self._launch(site.checkpoints.newest(), site.options)
         self._per_executor = self._most_on_one_executor()
         state = self.coordinator.state
@@ -94,6 +96,14 @@ class Attempts:
     def abort(self) -> None:
         self.coordinator.abort("The cluster was stopped by an exception on the driver.")
 
+    def interrupt(self) -> None:
+        """Has the feed end at one step on all workers. It takes no lock, so a signal's handler may call it."""
+        self._is_interrupted = self.coordinator.reports.interrupted = True
+
+    def running_loss(self) -> float | None:
+        losses = (node.worker.loss for node in list(self.coordinator.state.nodes.values()))
+        return next((loss for loss in losses if loss is not None), None)
+
     def feed(self, call: TrainCall, on_report: OnReport | None) -> None:
         self.reporting.next_call(self.coordinator.feeding.round)
         self.call, self.on_report = call, on_report
@@ -101,7 +111,7 @@ class Attempts:
 
     def wait(self, enough: Callable[[float], object]) -> None:
         """Until the cluster has ended well, or `enough(now)`, which is called with the lock held."""
-        with self.aborting(), contextlib.closing(Progress()) as progress:
+        with self.aborting(), contextlib.closing(self.make_progress()) as progress:
             while self._watch(enough, progress):
                 state = self.coordinator.state
                 if state.cause is None:
@@ -118,11 +128,11 @@ class Attempts:
         if self._results is None:
             workers = self.coordinator.state.workers
             self._results = [pickle.loads(node.result) if node.result else None for node in workers]
-            if self.coordinator.state.cause is None and not self._site.jobs.is_stopped():
+            if not (self.coordinator.state.cause or self._is_interrupted or self._site.jobs.is_stopped()):
                 self._site.checkpoints.mark_finished()
         return self._results
 
-    def _watch(self, enough: Callable[[float], object], progress: Progress) -> bool:
+    def _watch(self, enough: Callable[[float], object], progress: ShowsProgress) -> bool:
         """Whether the attempt has ended."""
         state, reports = self.coordinator.state, self.coordinator.reports
         reports.listening, shown = self.on_report is not None, 0.0
@@ -144,13 +154,18 @@ class Attempts:
                         reports.being_handled = False
                         message.handled.set()
                         state.changed.notify_all()
+                if self._is_interrupted and not self._has_said_so:
+                    self._has_said_so = True
+                    log.warning(
+                        "Stopping at the next step, to keep the model. Interrupt again to end at once."
+                    )
                 if now - shown > 0.2:
                     shown = now
                     self._show(progress)
         finally:
             reports.listening = False
 
-    def _show(self, progress: Progress) -> None:
+    def _show(self, progress: ShowsProgress) -> None:
         feeding = self.coordinator.feeding
         with self.coordinator.state.changed:
             current = next(iter(feeding.live_passes()), None)
@@ -163,7 +178,9 @@ class Attempts:
             if numbered and waiting:
                 label += ", counting" if numbered.only_counts else ", shuffling"
                 rows, total = sum(numbered.fed.values()), numbered.starts[-1] if numbered.starts else total
-        progress.update(label, rows, total, summary.seconds, waiting)
+        progress.update(
+            Step(label, rows, total, summary.seconds, waiting, None if waiting else self.running_loss())
+        )
 
     def _update_report(self) -> None:
         coordinator, result = self.coordinator, self.reporting.report
@@ -189,6 +206,7 @@ class Attempts:
             not retry
             or failed.leases.in_use
             or cause.final
+            or self._is_interrupted
             or len(self._restarted_after) >= options.max_restarts
             or (self.call and self.call.stream and not self.call.keeps_offsets)
         ):
@@ -229,5 +247,6 @@ class Attempts:
         )
         time.sleep(pause)
         self._launch(checkpoint, self._options_for_restart())
+        self.coordinator.reports.interrupted = self._is_interrupted
         if self.call and not self.coordinator.state.failures:
             self.coordinator.feeding.begin(self.call)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import sys
 import time
-from typing import Any, TextIO
+from typing import Any, NamedTuple, Protocol, TextIO
 
 from tfos_feed._core.log import log
 from tfos_feed._core.messages import Line
@@ -30,6 +30,38 @@ def _write(stream: TextIO, line: str) -> None:
         stream.flush()
 
 
+def show_line(line: str) -> None:
+    _write(sys.stderr, line)
+
+
+def is_in_a_notebook() -> bool:
+    return "IPython" in sys.modules and hasattr(sys.modules["IPython"].get_ipython(), "kernel")
+
+
+class Step(NamedTuple):
+    """How far an epoch has come."""
+
+    label: str
+    rows: int
+    total: int | None
+    seconds: float
+    waiting: bool  # For the first batch. There is no other sign of life then.
+    loss: float | None
+
+    def text(self) -> str:
+        of = f" of {self.total:,}" if self.total else ""
+        loss = "" if self.loss is None else f", loss {self.loss:.4g}"
+        return (
+            f"{self.label}: {self.rows:,}{of} rows, {self.rows / max(self.seconds, 1e-3):,.0f} rows/s{loss}"
+        )
+
+
+class ShowsProgress(Protocol):
+    def update(self, step: Step) -> None: ...
+
+    def close(self) -> None: ...
+
+
 class Progress:
     """A bar on a terminal or in a notebook, and a plain line now and then elsewhere."""
 
@@ -37,27 +69,26 @@ class Progress:
         self._bar: Any = None
         self._label = ""
         self._shown = time.monotonic()
-        shell = "IPython" in sys.modules and sys.modules["IPython"].get_ipython()
-        self._interactive = hasattr(shell, "kernel") or bool(sys.stderr and sys.stderr.isatty())
+        self._interactive = is_in_a_notebook() or bool(sys.stderr and sys.stderr.isatty())
 
-    def update(self, label: str, rows: int, total: int | None, seconds: float, waiting: bool) -> None:
-        """While the first batch is `waiting`, there is no other sign of life."""
+    def update(self, step: Step) -> None:
         if not self._interactive:
-            if rows and time.monotonic() - self._shown > (_PLAIN_WAIT_EVERY if waiting else _PLAIN_EVERY):
+            every = _PLAIN_WAIT_EVERY if step.waiting else _PLAIN_EVERY
+            if step.rows and time.monotonic() - self._shown > every:
                 self._shown = time.monotonic()
-                of = f" of {total:,}" if total else ""
-                _write(sys.stderr, f"{label}: {rows:,}{of} rows, {rows / max(seconds, 1e-3):,.0f} rows/s")
+                show_line(step.text())
             return
         if self._bar is None:
             from tqdm import tqdm
 
-            self._bar = tqdm(desc=label, unit=" rows", unit_scale=True, leave=False)
-        if label != self._label:
-            self._label = label
-            self._bar.set_description_str(label, refresh=False)
+            self._bar = tqdm(desc=step.label, unit=" rows", unit_scale=True, leave=False)
+        if step.label != self._label:
+            self._label = step.label
+            self._bar.set_description_str(step.label, refresh=False)
             self._bar.reset()
-        self._bar.total = total
-        self._bar.update(rows - self._bar.n)
+        self._bar.total = step.total
+        self._bar.set_postfix_str("" if step.loss is None else f"loss {step.loss:.4g}", refresh=False)
+        self._bar.update(step.rows - self._bar.n)
 
     def close(self) -> None:
         if self._bar is not None:

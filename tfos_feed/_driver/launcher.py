@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import os
+import secrets
 import time
-from collections.abc import Callable, Iterator
+import weakref
+from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from tfos_feed._core import gpus, placement
@@ -25,8 +27,10 @@ _NODE_PORTS = ("TFOS_NODE_PORT", "TENSORFLOW_PORT", "TENSORBOARD_PORT")
 _SPREAD_SECONDS = 15.0  # How long nodes wait for a slot on a busy executor before they share another.
 _FRUITLESS_WAVES = 4
 
+_application_keys: weakref.WeakKeyDictionary[object, bytes] = weakref.WeakKeyDictionary()
 
-def node_ports(env: Any) -> dict[str, str]:
+
+def node_ports(env: Mapping[str, str]) -> dict[str, str]:
     settings = {name: port_setting(env, name) or port_setting(os.environ, name) for name in _NODE_PORTS}
     given = {name: text for name, text in settings.items() if text}
     for name, text in given.items():
@@ -85,6 +89,8 @@ class Launcher:
             tensorboard=bool(options.tensorboard),
             log_dir=options.log_dir,
             ports=node_ports(options.env),
+            keep_warm=options.keep_warm,
+            application_key=_application_keys.setdefault(engine.application, secrets.token_bytes(32)),
         )
 
     def launch(self) -> None:

@@ -5,6 +5,8 @@ import os
 import pickle
 import resource
 import shutil
+import signal
+import socket
 import subprocess
 import sys
 import threading
@@ -17,10 +19,13 @@ from tfos_feed._core.failures import Failure
 from tfos_feed._core.messages import ASKED_STACKS, STACK_SIGNAL, Address, WorkerSetup
 from tfos_feed._node.launch import Setup
 from tfos_feed._node.output import Output
+from tfos_feed._node.warm import client
 
 _ASK_SECONDS = 4.0
 _TERM_SECONDS = 0.5
 _STACK_SECONDS = 0.6  # For each way of asking.
+
+_Process = subprocess.Popen[bytes] | client.WarmWorker
 
 
 class WorkerProcess:
@@ -30,7 +35,7 @@ class WorkerProcess:
         self._broadcasts = {
             number: os.path.join(folder, f"broadcast-{number}") for number in setup.broadcasts
         }
-        self._process: subprocess.Popen[bytes] | None = None
+        self._process: _Process | None = None
         self._ended = threading.Event()
         self._stopping = False
 
@@ -43,23 +48,47 @@ class WorkerProcess:
                 shutil.copyfile(stored, self._broadcasts[number])
 
     def start(
-        self, env: dict[str, str], node: Address, tf_socket: int, report: Callable[[Failure], None]
+        self,
+        env: dict[str, str],
+        node: Address,
+        control: socket.socket,
+        tf_socket: socket.socket | None,
+        report: Callable[[Failure], None],
     ) -> None:
+        """Returns at once, as a warm interpreter may still be importing. It closes `tf_socket`."""
+
+        def run() -> None:
+            try:
+                with tf_socket or contextlib.nullcontext():
+                    process = self._launch(
+                        env, node, control.fileno(), tf_socket.fileno() if tf_socket else -1
+                    )
+            except OSError as error:
+                name = self._setup.role.name
+                return report(Failure("startup", f"{name} cannot start its worker: {error}", name))
+            self._watch(
+                process, report
+            )  # In this thread, since the worker ends with the one that has started it.
+
+        threading.Thread(target=run, daemon=True).start()
+
+    def _launch(self, env: dict[str, str], node: Address, control: int, tf_socket: int) -> _Process:
         settings, role = self._setup.settings, self._setup.role
         inherited = {k: v for k, v in os.environ.items() if not k.startswith("PYTHON_WORKER_FACTORY_")}
         full = {**inherited, "PYTHONUNBUFFERED": "1", **env}
         full["PYTHONPATH"] = os.pathsep.join(filter(None, [env.get("PYTHONPATH"), inherited["PYTHONPATH"]]))
-        self._process = process = subprocess.Popen(
+        held = [tf_socket] if tf_socket >= 0 else []
+        warm = client.fork(self._setup, self._folder, full, [control, *held])
+        self._process = process = warm or subprocess.Popen(
             [sys.executable, "-c", "from tfos_feed._worker.main import main; main()"],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
             env=full,
-            pass_fds=[tf_socket] if tf_socket >= 0 else [],
+            pass_fds=held,
         )
-        assert process.stdin and process.stdout and process.stderr
+        assert process.stdout and process.stderr
         self._output.follow(process.stdout, process.stderr)
-        threading.Thread(target=self._watch, args=(process, report), daemon=True).start()
         setup = WorkerSetup(
             key=settings.key,
             coordinator=settings.coordinator,
@@ -69,9 +98,10 @@ class WorkerProcess:
             stacks=str(self._stacks),
             spark_files=self._setup.spark_files,
             broadcasts=self._broadcasts,
-            tf_socket=tf_socket,
+            tf_socket=warm.tf_socket if warm else tf_socket,
         )
         self._tell(pickle.dumps(setup))
+        return process
 
     def _tell(self, data: bytes) -> None:
         assert self._process and self._process.stdin
@@ -100,12 +130,12 @@ class WorkerProcess:
         self._stopping = True
         if self._process:
             if not (ask and self._ended.wait(_ASK_SECONDS)):
-                self._process.terminate()
+                self._process.send_signal(signal.SIGTERM)
             if not self._ended.wait(_TERM_SECONDS):
-                self._process.kill()
+                self._process.send_signal(signal.SIGKILL)
             self._output.wait_for_the_end(0.2)
 
-    def _watch(self, process: "subprocess.Popen[bytes]", report: Callable[[Failure], None]) -> None:
+    def _watch(self, process: _Process, report: Callable[[Failure], None]) -> None:
         code = process.wait()
         self._ended.set()
         if self._stopping:

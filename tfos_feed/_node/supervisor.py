@@ -35,9 +35,8 @@ class Supervisor(ProcessCommands):
         self._name = setup.role.name
         keepers = Manager(settings.coordinator, settings.key, settings.heartbeat_timeout)
         keepers.connect(control)
-        self._control = keepers.proxy(
-            calls.Members
-        )  # For the main thread alone, so that it keeps to that channel.
+        # For the main thread alone, so that it keeps to that channel.
+        self._control, self._control_socket = keepers.proxy(calls.Members), control.socket
         self._events = Manager(settings.coordinator, settings.key, settings.heartbeat_timeout).proxy(
             calls.Members
         )
@@ -150,8 +149,8 @@ class Supervisor(ProcessCommands):
     def start(self, env: dict[str, str]) -> None:
         if not self._settings.hold_port:
             self._tf_socket.close()
-        self._worker.start(env, self._local, self._tf_socket.fileno(), self._report)
-        self._tf_socket.close()
+        held = self._tf_socket if self._settings.hold_port else None
+        self._worker.start(env, self._local, self._control_socket, held, self._report)
 
     def stacks(self) -> None:
         self._events.stack(self._name, self._worker.stack())

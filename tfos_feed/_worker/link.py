@@ -58,6 +58,7 @@ class Link:
         self.terminated = self.in_lockstep = self.has_strategy = False
         self.stepping: str | None = None  # Names a compiled function that needs the other workers.
         self.pipelines = Pipelines()
+        self.running_loss: float | None = None
         self.before_return: list[Callable[[], object]] = []
         self._saving = 0
         self.reported: BaseException | None = None
@@ -139,7 +140,14 @@ class Link:
                 waits = list(self._starving.values())
                 wants_rows = pass_id is not None and pass_id in waits
                 status = WorkerStatus(
-                    seen, pass_id, tally, bool(waits), wants_rows, self._saving > 0, self.terminated
+                    seen,
+                    pass_id,
+                    tally,
+                    bool(waits),
+                    wants_rows,
+                    self._saving > 0,
+                    self.terminated,
+                    loss=self.running_loss,
                 )
                 if now - since > 1:
                     status = self._main.add_to(status, self.stepping, self.in_lockstep, now)

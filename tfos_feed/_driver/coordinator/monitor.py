@@ -152,7 +152,7 @@ class Coordinator(calls.Progress):
             node.worker, node.last_status = status, self.state.now()
             if node.role.rank is not None:
                 self.feeding.note(node.role.rank, status)
-            return self.reports.stop
+            return self.reports.stop or self.reports.interrupted
 
     def checkpoints(self) -> Found | None:
         return self.site.checkpoints.found(self._checkpoint)

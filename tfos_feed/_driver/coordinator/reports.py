@@ -25,6 +25,7 @@ class Reports(calls.Reports):
         self.pending: deque[Report] = deque(maxlen=10_000)
         self.listening = self.being_handled = False
         self.stop = False
+        self.interrupted = False  # The feed ends as for `stop`, but the training has not run its course.
 
     def report(self, name: str, values: Payload) -> bool:
         with self._state.changed:

@@ -50,8 +50,8 @@ class Watchdog:
                 )
             if now - node.last_beat > state.heartbeat_timeout:
                 text = (
-                    f"{node.name} ({node.where}) has missed its heartbeats for {state.heartbeat_timeout:g} s: it is frozen, "
-                    "or its host or the network is down. TFOS_HEARTBEAT_TIMEOUT sets the limit."
+                    f"{node.name} ({node.where}) has missed its heartbeats for {state.heartbeat_timeout:g} s: "
+                    "it is frozen, or its host or the network is down. TFOS_HEARTBEAT_TIMEOUT sets the limit."
                 )
                 return state.fail(Failure("lost", text, node.name))
         self._check_returned(now)

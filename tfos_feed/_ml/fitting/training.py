@@ -4,23 +4,22 @@ from __future__ import annotations
 
 import contextlib
 import inspect
-import math
 import tempfile
-from collections.abc import Callable, Iterator, Mapping
+import warnings
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
 import tensorflow as tf
 from tensorflow import keras
 
 from tfos_feed._ml import graph, probe
 from tfos_feed._ml.fitting import goals, keras_copy
+from tfos_feed._ml.fitting.callbacks import EndIfInterrupted, Interrupted, StopIfNotFinite
 from tfos_feed._ml.forward import Forward, Tensors
-from tfos_feed._ml.job import Facts, Fitted, NotFinite, Training, WrongParam
+from tfos_feed._ml.job import Facts, Fitted, Training, WrongParam
 from tfos_feed._tensorflow import dataset as datasets
-from tfos_feed._tensorflow.aliases import Logs
 
 if TYPE_CHECKING:
     from tfos_feed._worker.context import Context
@@ -51,17 +50,23 @@ def fit(job: Training, ctx: Context) -> Fitted | None:
         validation = (
             _dataset(unshuffled, feed.validation, goal.label_columns, goal.encode) if job.validates else None
         )
-        callbacks = [*(job.callbacks() if job.callbacks else ()), _StopIfNotFinite(), ctx.report_callback()]
+        users = job.callbacks() if job.callbacks else ()
+        callbacks = [EndIfInterrupted(link), *users, StopIfNotFinite(), ctx.report_callback()]
         if job.checkpoints:
             callbacks.append(ctx.checkpoint_callback())
-        history = model.fit(
-            training, validation_data=validation, epochs=feed.num_epochs, callbacks=callbacks, verbose=0
-        )
+        warnings.filterwarnings(
+            "ignore", "Your input ran out of data"
+        )  # Keras says that of an interrupted epoch.
+        with contextlib.suppress(Interrupted):
+            model.fit(
+                training, validation_data=validation, epochs=feed.num_epochs, callbacks=callbacks, verbose=0
+            )
         if not ctx.is_chief:
             return None
         files = write_graph()
-    logs = {name: [_plain(value) for value in values] for name, values in history.history.items()}
-    with link.saving(), _metrics_at_rest(model):
+    logs = {name: [_plain(value) for value in values] for name, values in model.history.history.items()}
+    with link.saving(), _metrics_at_rest(model), warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # Keras guesses at what its format may lose, and this finds out.
         copy = keras_copy.checked(model, forward, x, link.setup.folder)
     facts = Facts(logs, goal.logits, goal.units, goal.outputs, copy.row_bytes, copy.why_not, copy.probe)
     return Fitted(files, copy.file, copy.loading, facts)
@@ -118,25 +123,6 @@ def _graph_files(job: Training, forward: Forward, resources: list[Any], scratch:
             for file in folder.rglob("*")
             if file.is_file()
         }
-
-
-class _StopIfNotFinite(keras.callbacks.Callback):
-    """Logs and weights are the same on all workers, so all raise at one step."""
-
-    def on_epoch_begin(self, epoch: int, logs: Logs | None = None) -> None:
-        self._epoch = epoch + 1
-
-    def on_train_batch_end(self, batch: int, logs: Mapping[str, Any] | None = None) -> None:
-        if not math.isfinite(loss := (logs or {}).get("loss", 0)):
-            raise NotFinite(f"The loss became {loss} in step {batch + 1:,} of epoch {self._epoch}.")
-
-    def on_epoch_end(self, epoch: int, logs: Mapping[str, Any] | None = None) -> None:
-        if not math.isfinite(loss := (logs or {}).get("val_loss", 0)):
-            raise NotFinite(f"The validation loss became {loss} after epoch {epoch + 1}.")
-        for variable in self.model.weights:
-            if np.isnan(value := variable.numpy()).any() or (variable.trainable and np.isinf(value).any()):
-                name = getattr(variable, "path", variable.name)
-                raise NotFinite(f"The weight {name!r} became NaN or infinite in epoch {epoch + 1}.")
 
 
 def _plain(value: Any) -> Any:

@@ -128,6 +128,8 @@ def _with_results(
         def score(structs: Iterator[pa.Array]) -> Iterator[pa.Array]:
             return task.score_structs(plan, structs)
 
+        # Spark reads the kind of UDF off these, and cannot look up a name that was imported in a function.
+        score.__annotations__ = dict.fromkeys(["structs", "return"], Iterator[pa.Array])
         # Spark may copy a deterministic function into each place that uses its result.
         udf = functions.arrow_udf(score, results.dataType).asNondeterministic()  # type: ignore[call-overload]
         columns = (inside(engine.column_at(frame, pick.position), pick.steps) for pick in picks)

@@ -26,6 +26,11 @@ def _function(value: Any) -> Any:
     return value
 
 
+def _on_epoch(value: Any) -> Any:
+    options.optional_function("onEpoch", value)
+    return value
+
+
 def _columns(value: Any) -> Any:
     return value if isinstance(value, str) else TypeConverters.toListString(value)
 
@@ -161,6 +166,11 @@ class TrainingParams(ModelParams):
     build, setBuild, getBuild = _param("build", "the function that returns a compiled model", _function)
     callbacks, setCallbacks, getCallbacks = _param(
         "callbacks", "a function that returns Keras callbacks", _function
+    )
+    onEpoch, setOnEpoch, getOnEpoch = _param(
+        "onEpoch",
+        "a function of each epoch's number and logs, which stops the fit by returning False",
+        _on_epoch,
     )
     clusterOptions, setClusterOptions, getClusterOptions = _param(
         "clusterOptions", "arguments for TFCluster.run", _mapping

@@ -6,12 +6,14 @@ import inspect
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from html import escape
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from pyspark.ml import Estimator, Model
 from pyspark.sql import SparkSession, functions, types
 
 from tfos_feed import TFCluster
+from tfos_feed._core import curves
 from tfos_feed._core.signature import ONLY_INPUT
 from tfos_feed._driver.storage.checkpoints import HoldsCheckpoints
 from tfos_feed._ml import job
@@ -21,6 +23,7 @@ from tfos_feed._ml.stages import keras_params, not_finite
 from tfos_feed._ml.stages.fitted import Contents
 from tfos_feed._ml.stages.params import add_param
 from tfos_feed._ml.stages.persistence import Saved
+from tfos_feed._ml.stages.watching import Watcher
 from tfos_feed._spark.columns import picked
 from tfos_feed._spark.engine import Engine
 from tfos_feed._spark.engines import engine_for, engine_of
@@ -29,6 +32,8 @@ from tfos_feed.errors import ClusterError, DataError
 if TYPE_CHECKING:
     import keras
     from pyspark.sql import DataFrame
+
+_KEEP_WARM = 300  # Seconds: long enough to look at a result, and to try again.
 
 
 class FittedStage(Model, keras_params.ModelParams, Saved):
@@ -50,6 +55,12 @@ class FittedStage(Model, keras_params.ModelParams, Saved):
     def export(self, path: str | os.PathLike[str]) -> None:
         """Writes the model as a SavedModel, for serving, to any file system of Spark's."""
         self._contents.export(engine_for(SparkSession.builder.getOrCreate()), os.fspath(path))
+
+    def _repr_html_(self) -> str:
+        """The learning curves, and the report unless the model was loaded."""
+        charts = curves.html(curves.by_epoch(self.history), 1)
+        report = self.report._repr_html_() if self.report else ""
+        return f"<p><b>{escape(self.uid)}</b></p><div>{charts}</div>{report}"
 
     def _scored(self, dataset: DataFrame, columns: Mapping[str, str], **how: Any) -> DataFrame:
         """`how` has further fields of `Transform`."""
@@ -91,6 +102,15 @@ class FittedStage(Model, keras_params.ModelParams, Saved):
 class FittingStage(Estimator[Any], keras_params.TrainingParams, Saved):
     _fits: ClassVar[type[FittedStage]]
 
+    def __init__(self) -> None:
+        super().__init__()
+        self._interrupted: list[FittedStage] = []  # Its copies share it, as `fit(df, params)` fits a copy.
+
+    @property
+    def partialModel(self) -> FittedStage | None:
+        """After Ctrl-C has interrupted a fit, the model as it then was. Otherwise None."""
+        return self._interrupted[-1] if self._interrupted else None
+
     def _configure(self, given: Mapping[str, Any], hyperparameters: Mapping[str, Any]) -> None:
         self._set(
             **{name: value for name, value in given.items() if self.hasParam(name) and value is not None}
@@ -116,9 +136,11 @@ class FittingStage(Estimator[Any], keras_params.TrainingParams, Saved):
         raise NotImplementedError
 
     def _fit(self, dataset: DataFrame) -> FittedStage:
+        self._interrupted.clear()
         engine_of(dataset)
         self._check_build(inspect.Signature.bind)
-        cluster_options, train_options = self.getClusterOptions() or {}, dict(self.getTrainOptions() or {})
+        cluster_options = {"keep_warm": _KEEP_WARM, **(self.getClusterOptions() or {})}
+        train_options = dict(self.getTrainOptions() or {})
         features, labels, weight = (
             self.getFeaturesCol(),
             self.getOrDefault("labelCol"),
@@ -154,17 +176,21 @@ class FittingStage(Estimator[Any], keras_params.TrainingParams, Saved):
         nodes = (
             self.getNumWorkers() + cluster_options.get("num_ps", 0) + bool(cluster_options.get("eval_node"))
         )
+        watcher = Watcher(self.getEpochs(), self.getOnEpoch(), train_options.pop("on_report", None))
         try:
-            with TFCluster.run(
-                dataset.sparkSession, entry.train, training, nodes, **cluster_options
-            ) as cluster:
-                report = cluster.train(dataset, self.getEpochs(), **train_options)
+            cluster = TFCluster.run(dataset.sparkSession, entry.train, training, nodes, **cluster_options)
+            with cluster, watcher.watching(cluster._attempts):
+                report = cluster.train(
+                    dataset, self.getEpochs(), on_report=watcher.on_report, **train_options
+                )
                 fitted = cluster.shutdown()[0]
         except HoldsCheckpoints as error:
             # In a grid, resuming would give every fit the first one's weights.
             cure = "Put 'resume': False into clusterOptions to delete them and start afresh, or choose another folder."
             raise ValueError(f"{error.args[0]} {cure}") from None
         except ClusterError as error:
+            if watcher.is_interrupted:
+                raise KeyboardInterrupt from error
             cause = error.__cause__
             if isinstance(cause, job.NotFinite):
                 frames = [dataset]
@@ -182,7 +208,11 @@ class FittingStage(Estimator[Any], keras_params.TrainingParams, Saved):
         model.report, report.results = report, None
         for name in training.hyperparameters:
             add_param(model, name)
-        return self._copyValues(model._resetUid(self.uid))
+        model = self._copyValues(model._resetUid(self.uid))
+        if watcher.is_interrupted:
+            self._interrupted.append(model)
+            raise KeyboardInterrupt("The estimator's partialModel has what was trained so far.")
+        return model
 
     def _largest_label(self, dataset: DataFrame) -> int:
         """Also checks that the labels are classes."""
