@@ -35,6 +35,7 @@ def test_each_warm_worker_is_a_fresh_process_with_random_numbers_of_its_own(sc):
     def main(args, ctx):
         import random
 
+        sys.stdout.reconfigure(encoding="utf-8")
         was_imported = "keras" in sys.modules
         import keras
         import numpy as np

@@ -1,5 +1,6 @@
 """What the driver sees of an estimator's fit, and what Ctrl-C leaves of it."""
 
+import json
 import os
 import re
 import signal
@@ -95,6 +96,41 @@ def test_ctrl_c_between_two_epochs_keeps_the_first(frame):
         fitting.fit(frame)
     model = fitting.partialModel
     assert steps_of(model) == sum(epoch.steps for epoch in model.report.epochs) >= 10
+
+
+def test_ctrl_c_in_validation_keeps_that_epoch(frame):
+    driver = os.getpid()
+
+    def callbacks():
+        import keras
+
+        class Interrupt(keras.callbacks.Callback):
+            def on_test_begin(self, logs=None):
+                time.sleep(0.6)
+                if json.loads(os.environ["TF_CONFIG"])["task"]["index"] == 0:
+                    os.kill(driver, signal.SIGINT)
+                time.sleep(1)
+
+        return [Interrupt()]
+
+    fitting = estimator(epochs=3, callbacks=callbacks)
+    with pytest.raises(KeyboardInterrupt):
+        fitting.fit(frame)
+    assert fitting.partialModel.history == {"loss": [-4.5], "val_loss": [-10]}
+    assert steps_of(fitting.partialModel) == 10 and fitting.copy().partialModel is None
+
+
+def test_ctrl_c_during_a_restart_ends_the_fit_with_no_model(frame):
+    def callbacks():
+        import keras
+
+        return [keras.callbacks.LambdaCallback(on_epoch_begin=lambda epoch, _: epoch and os._exit(1))]
+
+    options = {"max_restarts": 1, "before_restart": lambda _: signal.raise_signal(signal.SIGINT)}
+    fitting = estimator(epochs=2, callbacks=callbacks, clusterOptions=options)
+    with pytest.raises(KeyboardInterrupt):
+        fitting.fit(frame)
+    assert fitting.partialModel is None
 
 
 def test_a_second_ctrl_c_ends_everything_at_once(frame):

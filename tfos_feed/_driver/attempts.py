@@ -100,6 +100,12 @@ class Attempts:
         """Has the feed end at one step on all workers. It takes no lock, so a signal's handler may call it."""
         self._is_interrupted = self.coordinator.reports.interrupted = True
 
+    def has_trained(self) -> bool:
+        """Whether this attempt has taken a step of an estimator's fit, and has not failed."""
+        coordinator = self.coordinator
+        is_training = coordinator.reports.has_any or self.running_loss() is not None
+        return is_training and not coordinator.state.failures
+
     def running_loss(self) -> float | None:
         losses = (node.worker.loss for node in list(self.coordinator.state.nodes.values()))
         return next((loss for loss in losses if loss is not None), None)
@@ -247,6 +253,5 @@ class Attempts:
         )
         time.sleep(pause)
         self._launch(checkpoint, self._options_for_restart())
-        self.coordinator.reports.interrupted = self._is_interrupted
         if self.call and not self.coordinator.state.failures:
             self.coordinator.feeding.begin(self.call)

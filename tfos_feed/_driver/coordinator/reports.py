@@ -23,12 +23,13 @@ class Reports(calls.Reports):
         self._epochs_reported: dict[int, int] = {}  # By rank, for the workers inside `fit` with our callback.
         self._with_callback: set[int] = set()
         self.pending: deque[Report] = deque(maxlen=10_000)
-        self.listening = self.being_handled = False
+        self.listening = self.being_handled = self.has_any = False
         self.stop = False
         self.interrupted = False  # The feed ends as for `stop`, but the training has not run its course.
 
     def report(self, name: str, values: Payload) -> bool:
         with self._state.changed:
+            self.has_any = True
             if not self.stop:
                 self.pending.append(report := Report(name, values))
                 self._state.changed.notify_all()

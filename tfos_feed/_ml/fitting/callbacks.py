@@ -33,7 +33,7 @@ class EndIfInterrupted(keras.callbacks.Callback):
         self._check()
 
     def _check(self) -> None:
-        if any(self._link.gather("interrupted", self._link.stop.reached)):
+        if any(self._link.gather("interrupted", self._link.terminated)):
             raise Interrupted
 
 
@@ -50,7 +50,10 @@ class StopIfNotFinite(keras.callbacks.Callback):
     def on_epoch_end(self, epoch: int, logs: Logs | None = None) -> None:
         if not math.isfinite(loss := (logs or {}).get("val_loss", 0)):
             raise NotFinite(f"The validation loss became {loss} after epoch {epoch + 1}.")
+        self.check_weights()
+
+    def check_weights(self) -> None:
         for variable in self.model.weights:
             if np.isnan(value := variable.numpy()).any() or (variable.trainable and np.isinf(value).any()):
                 name = getattr(variable, "path", variable.name)
-                raise NotFinite(f"The weight {name!r} became NaN or infinite in epoch {epoch + 1}.")
+                raise NotFinite(f"The weight {name!r} became NaN or infinite in epoch {self._epoch}.")

@@ -51,7 +51,8 @@ def fit(job: Training, ctx: Context) -> Fitted | None:
             _dataset(unshuffled, feed.validation, goal.label_columns, goal.encode) if job.validates else None
         )
         users = job.callbacks() if job.callbacks else ()
-        callbacks = [EndIfInterrupted(link), *users, StopIfNotFinite(), ctx.report_callback()]
+        finite = StopIfNotFinite()
+        callbacks = [EndIfInterrupted(link), *users, finite, ctx.report_callback()]
         if job.checkpoints:
             callbacks.append(ctx.checkpoint_callback())
         warnings.filterwarnings(
@@ -61,6 +62,7 @@ def fit(job: Training, ctx: Context) -> Fitted | None:
             model.fit(
                 training, validation_data=validation, epochs=feed.num_epochs, callbacks=callbacks, verbose=0
             )
+        finite.check_weights()
         if not ctx.is_chief:
             return None
         files = write_graph()

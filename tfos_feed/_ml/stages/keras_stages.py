@@ -99,17 +99,27 @@ class FittedStage(Model, keras_params.ModelParams, Saved):
         return model
 
 
+class _Interrupted(KeyboardInterrupt):
+    def __init__(self, model: FittedStage) -> None:
+        self.model = model
+
+
 class FittingStage(Estimator[Any], keras_params.TrainingParams, Saved):
     _fits: ClassVar[type[FittedStage]]
+    partialModel: FittedStage | None = None
 
-    def __init__(self) -> None:
-        super().__init__()
-        self._interrupted: list[FittedStage] = []  # Its copies share it, as `fit(df, params)` fits a copy.
+    def fit(self, dataset: DataFrame, params: Any = None) -> Any:
+        """Trains on the rows, with `params` in place of the estimator's own. Ctrl-C sets `partialModel`."""
+        self.partialModel = None
+        try:
+            return super().fit(dataset, params)
+        except _Interrupted as interrupted:  # With params, it is a copy that has been fitted.
+            self.partialModel = interrupted.model
+            raise KeyboardInterrupt("The estimator's partialModel has what was trained so far.") from None
 
-    @property
-    def partialModel(self) -> FittedStage | None:
-        """After Ctrl-C has interrupted a fit, the model as it then was. Otherwise None."""
-        return self._interrupted[-1] if self._interrupted else None
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy has not been interrupted."""
+        return {name: value for name, value in vars(self).items() if name != "partialModel"}
 
     def _configure(self, given: Mapping[str, Any], hyperparameters: Mapping[str, Any]) -> None:
         self._set(
@@ -136,7 +146,6 @@ class FittingStage(Estimator[Any], keras_params.TrainingParams, Saved):
         raise NotImplementedError
 
     def _fit(self, dataset: DataFrame) -> FittedStage:
-        self._interrupted.clear()
         engine_of(dataset)
         self._check_build(inspect.Signature.bind)
         cluster_options = {"keep_warm": _KEEP_WARM, **(self.getClusterOptions() or {})}
@@ -210,8 +219,7 @@ class FittingStage(Estimator[Any], keras_params.TrainingParams, Saved):
             add_param(model, name)
         model = self._copyValues(model._resetUid(self.uid))
         if watcher.is_interrupted:
-            self._interrupted.append(model)
-            raise KeyboardInterrupt("The estimator's partialModel has what was trained so far.")
+            raise _Interrupted(model)
         return model
 
     def _largest_label(self, dataset: DataFrame) -> int:

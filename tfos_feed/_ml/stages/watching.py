@@ -102,11 +102,11 @@ class Watcher:
 
         def interrupted(number: int, frame: FrameType | None) -> None:
             signal.signal(signal.SIGINT, before)
-            if self._epoch is None and attempts.running_loss() is None:
-                before(number, frame)
-            else:
+            if attempts.has_trained():
                 self.is_interrupted = True
                 attempts.interrupt()
+            else:
+                before(number, frame)
 
         signal.signal(signal.SIGINT, interrupted)
         try:

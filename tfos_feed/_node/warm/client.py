@@ -52,6 +52,7 @@ def fork(setup: Setup, folder: str, environment: dict[str, str], descriptors: li
     choice = warmth.choose(key, setup.executor_pid, sys.executable, os.getcwd(), environment)
     # The one that is there may be stale, or just ending.
     for _ in range(2):
+        listener = None
         with contextlib.suppress(OSError, psutil.Error):
             if listener := _listen(choice.address):
                 with listener:
@@ -60,6 +61,8 @@ def fork(setup: Setup, folder: str, environment: dict[str, str], descriptors: li
                     )
             channel = Channel.connect(choice.address, key, _IMPORT_SECONDS)
             return _ask(channel, Request(seconds, folder, choice.own), descriptors)
+        if listener:
+            break
     return None
 
 
@@ -81,13 +84,14 @@ def _start(choice: warmth.Choice, start: Start) -> None:
     process = subprocess.Popen(
         [sys.executable, "-c", COMMAND, choice.family],
         stdin=subprocess.PIPE,
-        stdout=subprocess.DEVNULL,
-        stderr=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,  # As a worker's are, since Python's stream objects remember what they can do.
+        stderr=subprocess.STDOUT,
         env=choice.shared,
         pass_fds=[start.listener],
         start_new_session=True,
     )
-    assert process.stdin
+    assert process.stdin and process.stdout
+    process.stdout.close()
     with process.stdin:
         pickle.dump(start, process.stdin)
 

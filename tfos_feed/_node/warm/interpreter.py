@@ -38,12 +38,14 @@ class Start:
 
 def main() -> None:
     libc.name_process(NAME)
+    with open(os.devnull, "w") as nothing:
+        for stream in sys.stdout, sys.stderr:
+            os.dup2(nothing.fileno(), stream.fileno())
     start: Start = pickle.load(sys.stdin.buffer)
     executor, listener = psutil.Process(start.executor_pid), socket.socket(fileno=start.listener)
     _make_room(family=sys.argv.pop())
     sources = _import()
-    if _has_opened_a_gpu():  # A fork could not use it.
-        os._exit(0)
+    may_fork = not _has_opened_a_gpu()  # A fork could not use it. We then stay only to say so at once.
     seconds, last_used = start.seconds, time.monotonic()
     while _lives(executor) and os.path.isdir(start.spark_files):
         is_busy = _has_wardens()
@@ -57,7 +59,7 @@ def main() -> None:
                     listener.close()  # Before the supervisor hears of it, and starts our successor.
                     break
                 seconds, last_used = request.seconds, time.monotonic()
-                if os.fork() == 0:
+                if may_fork and os.fork() == 0:
                     listener.close()
                     warden.run(channel, request)
         elif not is_busy and time.monotonic() - last_used > seconds:
@@ -91,17 +93,14 @@ def _admit(connection: socket.socket, key: bytes) -> Channel:
 
 def _make_room(family: str) -> None:
     """Ends the oldest of our own application's interpreters that are idle."""
-    others = [
-        each
-        for each in psutil.process_iter(["name"])
-        if each.info["name"] == NAME and each.pid != os.getpid()
+    found = psutil.process_iter(["name", "cmdline", "create_time"])
+    relatives = [
+        each for each in found if each.info["name"] == NAME and family in (each.info["cmdline"] or ())
     ]
-    with contextlib.suppress(psutil.Error):
-        relatives = sorted(
-            (each for each in others if family in each.cmdline()), key=psutil.Process.create_time
-        )
-        for each in relatives[: 1 - _MOST_IN_A_FAMILY]:
-            if not each.children():
+    relatives.sort(key=lambda each: each.info["create_time"] or 0)
+    for each in relatives[:-_MOST_IN_A_FAMILY]:
+        with contextlib.suppress(psutil.Error):
+            if each.pid != os.getpid() and not each.children():
                 each.terminate()
 
 
