@@ -54,7 +54,7 @@ def main() -> None:
     kinds = ["JVM", "feeder", "supervisor", "worker", "Of all that, in the kernel", "Idle"]
     rows = []
     with common.session() as spark:
-        for shape in [SHAPES[int(n)] for n in sys.argv[1:]] or filter(lambda shape: shape.target, SHAPES):
+        for shape in [SHAPES[int(n)] for n in sys.argv[1:]] or filter(lambda shape: shape.is_usual, SHAPES):
             with shape.stored(spark) as data:
                 spent = measure(spark, shape, data)
             scan = spent["scan"]["JVM"] + spent["scan"]["feeder"]

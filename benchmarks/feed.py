@@ -28,7 +28,7 @@ def time_cached_epochs(args: dict[str, Any], ctx: Any) -> float:
 
 
 def share(rate: float, of: float) -> str:
-    """Rounded down, so that a narrow miss does not read as its target."""
+    """Rounded down."""
     return f"{int(100 * rate / of)}%"
 
 
@@ -58,11 +58,13 @@ def measure(spark: Any, shape: Shape, data: Any) -> list[str]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("shapes", type=int, nargs="*", help="rows of the table, from 0; all by default")
+    parser.add_argument(
+        "shapes", type=int, nargs="*", help="rows of the table, from 0; the usual ones by default"
+    )
     parser.add_argument("--without-tensorflowonspark", action="store_true")
     args = parser.parse_args()
     logging.getLogger("tfos_feed").setLevel(logging.ERROR)  # Two clusters are open at once, on purpose.
-    numbers = args.shapes or list(range(len(SHAPES)))
+    numbers = args.shapes or [number for number, shape in enumerate(SHAPES) if shape.is_usual]
     with common.session() as spark:
         rows = {}
         for number in numbers:
@@ -72,7 +74,7 @@ def main() -> None:
     compared = (
         []
         if args.without_tensorflowonspark
-        else [number for number in numbers if SHAPES[number].target and not SHAPES[number].parquet]
+        else [number for number in numbers if SHAPES[number].is_usual and not SHAPES[number].parquet]
     )
     theirs = tensorflowonspark_feed.measure(compared) if compared else {}
     head = ["Input", "Limit", "NumPy (of the limit)", "tf.data (of NumPy)", "Cached (to the limit)"]

@@ -39,7 +39,7 @@ def time_epochs(options: dict[str, Any], ctx: Any) -> list[list[float]]:
 def shuffle(spark: Any) -> Iterator[list[str]]:
     yield ["Input", "Plain epoch, s", "Shuffled, to that", "The first, with its count"]
     for shape in SHAPES:
-        if shape.target and not shape.name.startswith("RDD"):
+        if shape.is_usual and not shape.name.startswith("RDD"):
             with shape.stored(spark) as data:
                 (_, first), *later = (
                     TFCluster.run(spark, time_epochs, shape.options, 2).train(data).results[0]

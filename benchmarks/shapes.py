@@ -15,10 +15,10 @@ PARTITIONS = 4
 class Shape:
     name: str
     rows: int
-    target: float | None  # The share of the limit that the feed should reach.
     make: Callable[[Any, int], Any]
     parquet: bool = False  # Otherwise it is cached.
     options: dict[str, Any] = field(default_factory=dict)
+    is_usual: bool = True  # Otherwise only `feed.py` takes it, and only if it is asked for.
 
     def cached(self, spark: Any, rows: int | None = None) -> Any:
         data = self.make(spark, rows or self.rows).cache()
@@ -66,34 +66,29 @@ SHAPES = [
     Shape(
         "RDD of (NumPy array of 784 bytes, label)",
         600_000,
-        0.65,
         rdd_of(lambda n: (np.full(784, n % 256, np.uint8), n % 10)),
     ),
     Shape(
         "RDD of (list of 784 ints, label)",
         200_000,
-        0.65,
         rdd_of(lambda n: ([(n + k) % 256 for k in range(784)], n % 10)),
     ),
-    Shape("RDD of 16-float tuples", 3_000_000, 0.65, rdd_of(lambda n: tuple(n + k / 16 for k in range(16)))),
-    Shape("DataFrame of 16 float columns", 4_000_000, 0.80, frame_of(*FLOATS)),
+    Shape("RDD of 16-float tuples", 3_000_000, rdd_of(lambda n: tuple(n + k / 16 for k in range(16)))),
+    Shape("DataFrame of 16 float columns", 4_000_000, frame_of(*FLOATS)),
     Shape(
         "DataFrame of `array<float>[784]`",
         200_000,
-        0.80,
         frame_of("transform(sequence(1, 784), k -> float(k + id)) AS x"),
     ),
-    Shape("DataFrame of 784-byte binary", 1_500_000, 0.70, frame_of(binary(784))),
-    Shape("Parquet: `array<bigint>` of 0 to 40 ids", 2_000_000, 0.75, HISTORIES, True),
-    Shape("Parquet: the same, with `pad=40`", 2_000_000, 0.75, HISTORIES, True, {"pad": 40}),
-    Shape("Parquet: 8 short string columns", 2_000_000, 0.75, frame_of(*STRINGS), True),
-    Shape(
-        "Parquet: `HashingTF` vectors, 2^18 wide, sparse", 1_000_000, 0.75, hashed, True, {"dtypes": "sparse"}
-    ),
+    Shape("DataFrame of 784-byte binary", 1_500_000, frame_of(binary(784))),
+    Shape("Parquet: `array<bigint>` of 0 to 40 ids", 2_000_000, HISTORIES, True),
+    Shape("Parquet: the same, with `pad=40`", 2_000_000, HISTORIES, True, {"pad": 40}),
+    Shape("Parquet: 8 short string columns", 2_000_000, frame_of(*STRINGS), True),
+    Shape("Parquet: `HashingTF` vectors, 2^18 wide, sparse", 1_000_000, hashed, True, {"dtypes": "sparse"}),
     Shape(
         "DataFrame of 200 KB binary, 2,000 partitions",
         6_000,
-        None,
         frame_of(binary(200_000), partitions=2000),
+        is_usual=False,
     ),
 ]

@@ -55,7 +55,7 @@ def _session(scratch):
 @pytest.fixture(autouse=True)
 def warm_where_slow(request, monkeypatch):
     """Importing Keras would be most of the slow tests' time. The quick ones have the default."""
-    if request.node.get_closest_marker("slow"):
+    if request.node.get_closest_marker("slow") and not request.node.get_closest_marker("cold"):
         monkeypatch.setitem(programs.run_defaults(), "keep_warm", 300)
 
 

@@ -53,12 +53,12 @@ def test_each_epoch_is_shown_and_given_to_on_epoch_once_and_all_else_is_quiet(fr
     capfd.readouterr()
     model = fitting.fit(frame)
     out, err = capfd.readouterr()
+    assert not caplog.messages
     assert [epoch for epoch, _ in seen] == [0, 1, 2] and fitting.partialModel is None
     assert {name: [logs[name] for _, logs in seen] for name in seen[0][1]} == model.history
     assert sorted(nodes)[:2] == [("worker:0", 0), ("worker:0", 1)] and steps_of(model) == 30
     lines = [line for line in (out + err).splitlines() if " rows/s" not in line]
     assert lines == [f"epoch {n + 1}/9: loss {-4.5 - 10 * n:g}, val_loss {-10 - 10 * n}" for n in range(3)]
-    assert not caplog.messages
     assert model._repr_html_().count("<circle") == 6 and "rows per worker" in model._repr_html_()
 
 

@@ -286,6 +286,7 @@ def test_a_row_larger_than_the_queue_passes_and_a_huge_one_is_refused(sc):
 
 
 @pytest.mark.slow
+@pytest.mark.cold
 def test_memory_is_bounded_by_the_queue_not_by_the_partition(sc, tmp_path):
     def main(args, ctx):
         feed, peak = ctx.get_data_feed(), 0

@@ -13,7 +13,7 @@ from pyspark import SparkContext
 MARK = "TFOS_FEED_TEST_RUN"
 os.environ.setdefault(MARK, secrets.token_hex(8))
 DRIVER = "TFOS_FEED_TEST_DRIVER"  # The pid of the process whose own Spark session the tests share.
-os.environ[DRIVER] = str(os.getpid())
+os.environ.setdefault(DRIVER, str(os.getpid()))  # Spark's Python workers import this module too.
 
 
 def wait_until(ready, seconds, what="a condition"):
@@ -33,13 +33,12 @@ def marked():
             continue
 
 
-def warm_interpreters():
-    """Of this driver's own session."""
-    found = []
+def warm_interpreters(drivers=None):
+    """Of this driver's own session, or of those with these pids."""
+    found, drivers = [], {str(pid) for pid in drivers or [os.getpid()]}
     for process, environment, _ in marked():
         with contextlib.suppress(psutil.Error):
-            is_ours = environment.get(DRIVER) == str(os.getpid())
-            if process.name() == "tfos_feed-warm" and is_ours:
+            if process.name() == "tfos_feed-warm" and environment.get(DRIVER) in drivers:
                 found.append(process)
     return found
 
@@ -47,9 +46,9 @@ def warm_interpreters():
 def processes():
     """Keepers, supervisors, workers, TensorBoards, and whatever a worker has started.
 
-    This driver's warm interpreters may stay. Those of a driver that a test has started may not.
+    Warm interpreters of this driver, and of the one that started it, may stay. Those of one that it started may not.
     """
-    warm = warm_interpreters()
+    warm = warm_interpreters([os.getpid(), os.getppid()])
     return [
         f"{process.pid} {command}"
         for process, environment, command in marked()

@@ -25,7 +25,7 @@ MAY_USE = {
     "_spark": SHARED | {"_feeder"},
     "_driver": SHARED | {"_node.launch", "_spark.engine", "_spark.files", "_spark.inputs", "_spark.job"},
     "_tfrecords": SHARED | {"_driver", "_spark"},
-    "_ml": SHARED | {"TFCluster", "_driver", "_spark", "_tensorflow", "_worker"},
+    "_ml": SHARED | {"TFCluster", "_driver", "_spark", "_tensorflow", "_tfrecords.example_pb2", "_worker"},
     "_tfos": SHARED | {"TFCluster", "_driver", "_ml", "_spark", "_worker"},
 }
 # The worker's entry point hands the framework to a core that does not know it.

@@ -28,6 +28,7 @@ from tfos_feed._core import listing
 from tfos_feed._ml.stages.params import add_param
 from tfos_feed._spark.engine import Engine
 from tfos_feed._spark.engines import engine_for
+from tfos_feed._tfrecords.example_pb2 import Example
 
 FORMAT = 2  # The newest. Only a fitted model of `tfos_feed.ml` needs it.
 # A pickled `train_fn` names the private modules that defined our public names in the release that saved it.
@@ -37,13 +38,19 @@ _MOVED = {
     "tfos_feed._feeder.examples": "tfos_feed._tfrecords.examples",
     "tfos_feed._tasks.examples": "tfos_feed._tfrecords.examples",
 }
-# These did nothing but raise an error, so a function that names one has never called it.
-_GONE = {("tfos_feed.TFNode", "start_cluster_server"), ("tfos_feed.TFNode", "export_saved_model")}
+_REPLACED: dict[tuple[str, str], object] = {
+    # These two did nothing but raise an error, so a function that names one has never called it.
+    ("tfos_feed.TFNode", "start_cluster_server"): None,
+    ("tfos_feed.TFNode", "export_saved_model"): None,
+    ("tfos_feed._feeder.examples", "_example_class"): lambda: Example,  # In a function from `toTFExample`.
+}
 
 
 class _Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
-        return None if (module, name) in _GONE else super().find_class(_MOVED.get(module, module), name)
+        if (module, name) in _REPLACED:
+            return _REPLACED[module, name]
+        return super().find_class(_MOVED.get(module, module), name)
 
 
 def _is_json(value: Any) -> bool:
