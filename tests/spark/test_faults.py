@@ -74,10 +74,12 @@ def test_a_terminal_gets_a_bar(monkeypatch):
 
     monkeypatch.setattr(sys, "stderr", terminal := Terminal())
     progress = console.Progress()
-    progress.update("epoch 2", 500, 1000, 1.0, waiting=False)
+    progress.update(console.Step("epoch 2", 500, 1000, 1.0, waiting=False, loss=0.25))
     console.show_output("worker:0", [("stderr", "a line")])  # Draws the bar again below it.
     progress.close()
-    assert all(text in terminal.getvalue() for text in ("epoch 2:  50%", "rows/s", "[worker:0] a line"))
+    assert all(
+        text in terminal.getvalue() for text in ("epoch 2:  50%", "rows/s", "loss 0.25", "[worker:0] a line")
+    )
 
 
 def test_only_the_clusters_own_processes_know_the_key(sc, caplog, capfd):

@@ -2,7 +2,6 @@ import contextlib
 import itertools
 import json
 import os
-import signal
 
 import faults
 import numpy as np
@@ -54,7 +53,7 @@ def lose_an_executor(sc, folder):
             with contextlib.suppress(psutil.NoSuchProcess):  # Spark's Python workers come and go.
                 if "--executor-id" in process.cmdline() and process.cwd() == os.getcwd():
                     process.kill()
-        signal.pause()
+        faults.hang_in_python()  # TensorFlow catches the supervisor's SIGTERM, which would end a `pause`.
 
     driver = os.getpid()
     report = five_epochs(sc, f"{folder}/lost", kill_own_executor, max_restarts=1)
