@@ -96,7 +96,6 @@ class _Readers:
         return map(self._tensors, self._blocks(self._is_peeked_at, self._reading))
 
     def open(self) -> int:
-        libc.reuse_freed_memory()  # TensorFlow turns that off whenever it makes a generator dataset.
         number = next(self._numbers)
         self._open[number] = self._blocks(self._is_peeked_at, self._reading)
         return number
@@ -144,6 +143,8 @@ class _Readers:
 
     def _blocks(self, looking: bool, reading: Reading | None) -> Generator[Block, None, None]:
         """One pass, with a block for each batch."""
+        # TensorFlow turns this off whenever it makes a generator dataset. Without it, a step took 40% longer.
+        libc.reuse_freed_memory()
         shaper, count = Shaper(self._request, self.shaper.warn, self.shaper), 0
         # `fit` has made sure by itself that the workers train one model.
         on_training = self._rows.on_training if self._rows and not reading else lambda: None
