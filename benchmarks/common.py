@@ -17,9 +17,11 @@ REPEATS = 3
 LONG_SECONDS = 20.0  # Jobs that all take longer are timed once.
 
 
-def session(master: str = "local-cluster[2,1,3072]") -> Any:
+def session(master: str = "local-cluster[2,1,3072]", settings: dict[str, Any] | None = None) -> Any:
     os.environ.update(PYSPARK_PYTHON=sys.executable, SPARK_LOCAL_IP="127.0.0.1", TF_CPP_MIN_LOG_LEVEL="3")
-    builder = SparkSession.builder.master(master).config("spark.executor.memory", "3g")
+    builder = (
+        SparkSession.builder.master(master).config("spark.executor.memory", "3g").config(map=settings or {})
+    )
     spark = (
         builder.config("spark.ui.enabled", "false")
         .config("spark.ui.showConsoleProgress", "false")

@@ -1,8 +1,10 @@
+import contextlib
 import os
 import sys
 import tempfile
 from pathlib import Path
 
+import connect_server
 import leaks
 import programs
 import pytest
@@ -19,6 +21,25 @@ os.environ.update(TF_CPP_MIN_LOG_LEVEL="2", PYSPARK_PYTHON=sys.executable)
 os.environ["JAVA_TOOL_OPTIONS"] = f"-XX:TieredStopAtLevel=1 {os.environ.get('JAVA_TOOL_OPTIONS', '')}"
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--connect", metavar="URL", help='run over Spark Connect: with that server, or with "own"'
+    )
+
+
+def pytest_configure(config):
+    if config.getoption("connect"):
+        os.environ[programs.CONNECT_URL] = config.getoption("connect")
+
+
+def pytest_ignore_collect(collection_path):
+    """A thin client cannot even import most files."""
+    if not programs.over_connect():
+        return collection_path.name == "connect" or None
+    is_test = collection_path.name.startswith("test_") and collection_path.suffix == ".py"
+    return (is_test and "mark.connect" not in collection_path.read_text()) or None
+
+
 @pytest.fixture(scope="session")
 def scratch(tmp_path_factory):
     """Spark's local folder, and everyone's temporary one, so that the leak check knows where to look."""
@@ -29,7 +50,26 @@ def scratch(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def _session(scratch):
+def _session(scratch, tmp_path_factory):
+    os.mkdir(f"{scratch}/viewfs")
+    viewfs = {"spark.hadoop.fs.viewfs.mounttable.test.link./data": f"file://{scratch}/viewfs"}
+    if programs.over_connect():
+        yield from connect_session(tmp_path_factory.mktemp("server"), viewfs)
+    else:
+        yield from classic_session(scratch, viewfs)
+
+
+def connect_session(folder, settings):
+    from pyspark.sql import SparkSession
+
+    with contextlib.ExitStack() as stack:
+        if os.environ[programs.CONNECT_URL] == "own":
+            os.environ[programs.CONNECT_URL] = connect_server.start(stack, folder, conf=settings)
+            os.environ[connect_server.FOLDER] = str(folder)
+        yield stack.enter_context(SparkSession.builder.remote(os.environ[programs.CONNECT_URL]).getOrCreate())
+
+
+def classic_session(scratch, settings):
     os.environ["PYSPARK_SUBMIT_ARGS"] = "--driver-memory 2g pyspark-shell"
     from pyspark import SparkConf, SparkContext
 
@@ -42,10 +82,9 @@ def _session(scratch):
             ("spark.sql.session.timeZone", "UTC"),
             ("spark.sql.warehouse.dir", f"{scratch}/warehouse"),
             ("spark.executorEnv.PYTHONPATH", programs.PYTHONPATH),
-            ("spark.hadoop.fs.viewfs.mounttable.test.link./data", f"file://{scratch}/viewfs"),
+            *settings.items(),
         ]
     )
-    os.mkdir(f"{scratch}/viewfs")
     # Two cores, and a second try for a task, as on a cluster.
     with SparkContext("local[2,2]", "tests", conf=conf), testing.local_spark() as session:
         del os.environ["PYSPARK_SUBMIT_ARGS"]
@@ -55,7 +94,8 @@ def _session(scratch):
 @pytest.fixture(autouse=True)
 def warm_where_slow(request, monkeypatch):
     """Importing Keras would be most of the slow tests' time. The quick ones have the default."""
-    if request.node.get_closest_marker("slow") and not request.node.get_closest_marker("cold"):
+    is_cold = request.node.get_closest_marker("cold") or programs.over_connect()
+    if request.node.get_closest_marker("slow") and not is_cold:
         monkeypatch.setitem(programs.run_defaults(), "keep_warm", 300)
 
 
@@ -79,7 +119,8 @@ def spark(_session, no_leaks):
 
 @pytest.fixture
 def sc(spark):
-    return spark.sparkContext
+    """What `TFCluster.run` gets."""
+    return spark if programs.over_connect() else spark.sparkContext
 
 
 @pytest.fixture

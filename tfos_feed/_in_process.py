@@ -10,7 +10,6 @@ from typing import Any
 
 from tfos_feed._columns import from_rows
 from tfos_feed._core.commands import ProcessCommands
-from tfos_feed._core.failures import Failure
 from tfos_feed._core.messages import ColumnSpec, Name, Offer, WorkerSetup
 from tfos_feed._core.options import ClusterOptions
 from tfos_feed._driver import exceptions
@@ -24,12 +23,12 @@ from tfos_feed._node.shared_memory import SharedMemory
 from tfos_feed._spark.engine import Jobs, Scope, SlotUse
 from tfos_feed._spark.files import Storage
 from tfos_feed._spark.inputs import FeedTask, Source
+from tfos_feed._spark.ports import on_loopback
 from tfos_feed._tensorflow.framework import TensorFlow
 from tfos_feed._wire import calls, transport
 from tfos_feed._wire.rpc import Manager
 from tfos_feed._worker.context import Context
 from tfos_feed._worker.link import Link
-from tfos_feed.errors import DataError
 
 _HOST = "127.0.0.1"
 _FOR_EVER = 1e6  # A debugger may hold every thread for as long as it likes.
@@ -74,11 +73,6 @@ class _NoSpark(Jobs):
     def fail_a_task(self, cause: str) -> None:
         return None
 
-    def failure_of(self, error: Exception) -> Failure:
-        if isinstance(error, DataError):
-            return Failure("data", str(error))
-        return Failure("spark", "The feeder failed.", original=error)
-
 
 def run(
     map_fun: Callable[[Any, Any], Any],
@@ -93,7 +87,17 @@ def run(
         folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="tfos_feed-"))
         checkpoints = Checkpoints(storage, checkpoint_dir or os.path.join(folder, "checkpoints"))
         stack.callback(checkpoints.release)
-        site = Site(_NoSpark(), options, b"", storage, checkpoints, heartbeat_timeout=_FOR_EVER)
+        site = Site(
+            _NoSpark(),
+            options,
+            b"",
+            storage,
+            checkpoints,
+            on_loopback,
+            storage.default_fs,
+            storage.working_dir,
+            _FOR_EVER,
+        )
         coordinator = Coordinator(site, 0, checkpoints.newest())
         stack.callback(coordinator.abort, "map_fun has ended.")
         events = stack.enter_context(Manager(coordinator.address, coordinator.key)).proxy(calls.Members)

@@ -11,7 +11,6 @@ import programs
 import pytest
 from installs import bare_python, checkout, install, wheel
 from programs import ROOT, python, read_ids, run
-from standalone import free_port
 
 from tfos_feed import StartupError, TFCluster
 
@@ -85,35 +84,6 @@ def test_a_missing_tensorboard_is_named_with_its_cure(tmp_path):
     """
     done = run([tmp_path / "venv/bin/python", programs.script(source, tmp_path)], tmp_path, code=1)
     assert re.search(r"StartupError: .*needs TensorBoard.*'tensorboard' extra", done.stderr)
-
-
-def test_a_spark_connect_session_is_refused_at_every_entry_point(tmp_path):
-    source = f"""
-        import os
-        from pyspark.sql.connect.session import SparkSession
-        from tfos_feed import TFCluster, TFParallel, dfutil, ml, pipeline
-
-        spark = SparkSession("sc://127.0.0.1:{free_port()}")
-        frame = spark.range(1)
-        for call in (
-            lambda: TFCluster.run(spark, print, None, 1),
-            lambda: TFParallel.run(spark, print, None, 1),
-            lambda: dfutil.loadTFRecords(spark, "in"),
-            lambda: dfutil.saveAsTFRecords(frame, "out"),
-            lambda: pipeline.TFEstimator(print, None).fit(frame),
-            lambda: pipeline.TFModel(None).transform(frame),
-            lambda: ml.KerasRegressor(lambda: None).fit(frame),
-            lambda: ml.KerasRegressionModel().transform(frame),
-        ):
-            try:
-                call()
-            except TypeError as error:
-                print(error, flush=True)
-        os._exit(0)  # There is no server to say goodbye to.
-    """
-    assert (
-        python(programs.script(source, tmp_path), cwd=tmp_path).stdout.count("spark.api.mode to classic") == 8
-    )
 
 
 @pytest.mark.parametrize(("ending", "code"), [("pass", 0), ("1 / 0", 1)])

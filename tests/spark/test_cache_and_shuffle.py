@@ -3,13 +3,14 @@ import resource
 
 import numpy as np
 import pytest
-from programs import assert_exact, counting, read_ids
+from programs import assert_exact, counting, ids, ids_in, read_ids
 
 from tfos_feed import DataError, TFCluster
 
 
+@pytest.mark.connect
 def test_cached_epochs_need_no_job_and_are_fully_shuffled(sc, tmp_path):
-    rdd = counting(sc.parallelize(range(4001), 3), tmp_path / "scans")
+    rdd = counting(ids(sc, 4001, 3), tmp_path / "scans")
     cluster = TFCluster.run(sc, read_ids, {"batch_size": 50, "shuffle": 10, "seed": 1}, 2, queue_bytes=1)
     report = cluster.train(rdd, 3, cache=True)
     assert_exact(report, 4001, 50, 3)
@@ -39,21 +40,22 @@ def test_validation_rows_outlast_a_terminated_feed(sc):
     assert report.results == [([[0, 1], [2]],) * 2]
 
 
+@pytest.mark.connect
 def test_validation_is_fed_once_even_in_mid_epoch(sc, tmp_path):
     def main(args, ctx):
         from programs import lockstep
 
         feed, batches, held_out = ctx.get_data_feed(), [], []
         for step, batch in enumerate(feed.batches(100)):
-            batches.append(batch.tolist())
+            batches.append(ids_in(batch).tolist())
             if step % 30 == 20:
-                held_out.append(np.concatenate(list(feed.validation.batches(2))).tolist())
+                held_out.append(np.concatenate(list(map(ids_in, feed.validation.batches(2)))).tolist())
             lockstep(ctx)
         return [batches, held_out]
 
-    validation = counting(sc.parallelize(range(7), 2), tmp_path / "scans")
+    validation = counting(ids(sc, 7), tmp_path / "scans")
     report = TFCluster.run(sc, main, None, 2, queue_bytes=1).train(
-        sc.parallelize(range(20_000), 4), 1, validation=validation
+        ids(sc, 20_000, 4), 1, validation=validation
     )
     assert_exact(report, 20_000, 100, 1)
     assert [sorted(a + b) for a, b in zip(*(r[1] for r in report.results), strict=True)] == [

@@ -31,6 +31,7 @@ COLUMNS = {
 
 
 @pytest.mark.slow
+@pytest.mark.connect
 def test_every_column_type_from_a_real_dataframe(spark):
     def main(args, ctx):
         feed = ctx.get_data_feed()

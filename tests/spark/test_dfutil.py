@@ -1,7 +1,7 @@
 import os
 
 import pytest
-from programs import first_time
+from programs import first_time, through
 
 from tfos_feed import DataError, dfutil
 
@@ -61,16 +61,15 @@ def test_we_read_what_tensorflow_writes_and_name_a_damaged_file(sc, tmp_path, co
         dfutil.loadTFRecords(sc, tmp_path)
 
 
+@pytest.mark.connect
 def test_a_retried_task_leaves_no_duplicate(spark, tmp_path):
     def die_once(number):
         if number == 700 and first_time(tmp_path / "died"):
             os._exit(1)
-        return (number,)
+        return number
 
-    dfutil.saveAsTFRecords(
-        spark.createDataFrame(spark.sparkContext.parallelize(range(1000), 2).map(die_once), "n long"),
-        tmp_path / "out",
-    )
+    rows = through(spark.range(1000, numPartitions=2), lambda numbers: map(die_once, numbers))
+    dfutil.saveAsTFRecords(rows.toDF("n"), tmp_path / "out")
     assert sorted(os.listdir(tmp_path / "out")) == ["_SUCCESS", "part-r-00000", "part-r-00001"]
     assert sorted(row.n for row in dfutil.loadTFRecords(spark, tmp_path / "out").collect()) == list(
         range(1000)
@@ -158,6 +157,7 @@ def test_a_schema_fixes_the_types_and_a_value_has_to_fit(spark, tmp_path):
         dfutil.loadTFRecords(spark, tmp_path, ["idz"])
 
 
+@pytest.mark.connect
 def test_saving_keeps_times_and_decimals_and_refuses_what_it_would_lose(spark, tmp_path):
     frame = spark.sql("SELECT date'1970-01-03' AS d, timestamp'1970-01-01 00:00:01' AS t, 1.25 AS price")
     dfutil.saveAsTFRecords(frame, tmp_path / "kept")

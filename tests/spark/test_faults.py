@@ -11,16 +11,20 @@ from pathlib import Path
 
 import faults
 import pytest
-from programs import assert_healthy, run_defaults
+from programs import assert_healthy, over_connect, run_defaults
 from sampling import sample
 
 from tfos_feed import TFCluster
 from tfos_feed._driver import console
 from tfos_feed._driver.coordinator import watchdog
 
+# Over Spark Connect, a warm interpreter keeps more beside it than the leak check allows. It has a test of its own.
+STARTS = ["cold"] if over_connect() else ["cold", "warm"]
 
+
+@pytest.mark.connect
 @pytest.mark.table
-@pytest.mark.parametrize(("name", "start"), sample(itertools.product(faults.TABLE, ["cold", "warm"]), 30))
+@pytest.mark.parametrize(("name", "start"), sample(itertools.product(faults.TABLE, STARTS), 30))
 @pytest.mark.slow
 def test_the_cause_comes_first_no_wait_is_endless_and_nothing_is_left(
     name, start, sc, tmp_path, no_leaks, monkeypatch

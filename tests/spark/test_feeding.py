@@ -11,8 +11,18 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import psutil
 import pytest
-from programs import assert_exact, counting, first_time, ids_of, lockstep, read_ids, uneven
-from pyspark import SparkFiles
+from programs import (
+    assert_exact,
+    counting,
+    first_time,
+    ids,
+    ids_in,
+    ids_of,
+    lockstep,
+    read_ids,
+    through,
+    uneven,
+)
 from pyspark.sql import Row
 
 from tfos_feed import ClusterError, DataError, TFCluster
@@ -29,6 +39,7 @@ from tfos_feed import ClusterError, DataError, TFCluster
     ],
     ids=["one worker", "two workers", "three workers", "one partition", "200 tiny partitions"],
 )
+@pytest.mark.connect
 def test_every_row_once_and_equal_steps(sc, sizes, workers, queue_bytes):
     cluster = TFCluster.run(sc, read_ids, {"batch_size": 16}, workers, queue_bytes=queue_bytes)
     epochs = 1 if len(sizes) > 100 else 2
@@ -37,13 +48,14 @@ def test_every_row_once_and_equal_steps(sc, sizes, workers, queue_bytes):
     assert cluster.shutdown() == cluster.shutdown() == report.results
 
 
+@pytest.mark.connect
 def test_equal_steps_by_spreading_padding_or_dropping(sc):
     def main(args, ctx):
         feed = ctx.get_data_feed()
         forms = [{"batch_size": 64}, {"batch_size": 1}, {"batch_size": 50, "drop_remainder": True}]
-        return [[len(batch) for batch in feed.batches(**form)] for form in forms]
+        return [[len(ids_in(batch)) for batch in feed.batches(**form)] for form in forms]
 
-    report = TFCluster.run(sc, main, None, 2).train(sc.parallelize(range(257), 3))
+    report = TFCluster.run(sc, main, None, 2).train(ids(sc, 257, 3))
     spread, padded, dropped = zip(*report.results, strict=True)
     assert spread == ([64, 33, 32], [64, 32, 32])
     assert padded == ([1] * 129,) * 2 and dropped == ([50, 50],) * 2
@@ -63,10 +75,11 @@ def dies_once(file, after, then=None):
     return feed
 
 
+@pytest.mark.connect
 def test_every_row_once_when_a_feed_task_dies_and_is_retried(sc, tmp_path):
-    rdd = sc.parallelize(range(30_000), 3).mapPartitions(dies_once(str(tmp_path / "died"), 7000))
-    report = TFCluster.run(sc, read_ids, {"batch_size": 100}, 2, queue_bytes=4096).train(rdd, 1)
-    assert_exact(report, 30_000, 100, 1)
+    rdd = through(ids(sc, 150_000, 3), dies_once(str(tmp_path / "died"), 40_000))
+    report = TFCluster.run(sc, read_ids, {"batch_size": 500}, 2, queue_bytes=4096).train(rdd, 1)
+    assert_exact(report, 150_000, 500, 1)
     assert (tmp_path / "died").exists()
 
 
@@ -78,9 +91,9 @@ def test_every_row_once_through_shared_memory_when_a_feeder_dies(sc, tmp_path):
 
     def main(args, ctx):
         held = list(ctx.get_data_feed().batches(100))  # Long after their slots were used again.
-        assert all((values == ids[:, None]).all() for ids, values in held)
+        assert all((values == numbers[:, None]).all() for numbers, values in held)
         with open("/proc/self/maps") as maps:
-            return [n for ids, _ in held for n in ids.tolist()], "memfd:tfos_feed" in maps.read()
+            return [n for numbers, _ in held for n in numbers.tolist()], "memfd:tfos_feed" in maps.read()
 
     cluster = TFCluster.run(sc, main, None, 2, queue_bytes=1 << 20)
     report = cluster.train(sc.range(12_001, numSlices=3).map(row), 1)
@@ -89,19 +102,19 @@ def test_every_row_once_through_shared_memory_when_a_feeder_dies(sc, tmp_path):
     assert (tmp_path / "died").exists()
 
 
+@pytest.mark.connect
 def test_a_retry_with_other_content_keeps_steps_equal_and_says_so(sc, tmp_path, caplog):
-    rdd = sc.parallelize(range(10_000), 1).mapPartitions(dies_once(str(tmp_path / "died"), 7000, reversed))
-    report = TFCluster.run(sc, read_ids, {"batch_size": 100}, 2, queue_bytes=4096).train(rdd, 1)
+    rdd = through(ids(sc, 100_000, 1), dies_once(str(tmp_path / "died"), 70_000, reversed))
+    report = TFCluster.run(sc, read_ids, {"batch_size": 1000}, 2, queue_bytes=4096).train(rdd, 1)
     assert [len(worker[0]) for worker in report.results] == [50, 50]
     assert not report.epochs[0].exact and "not exact" in caplog.text
 
 
+@pytest.mark.connect
 def test_a_retry_that_is_shorter_than_what_was_dealt_is_a_data_error(sc, tmp_path):
-    rdd = sc.parallelize(range(10_000), 1).mapPartitions(
-        dies_once(str(tmp_path / "died"), 7000, lambda r: r[:10])
-    )
+    rdd = through(ids(sc, 100_000, 1), dies_once(str(tmp_path / "died"), 70_000, lambda r: r[:10]))
     with pytest.raises(DataError, match="another length"):
-        TFCluster.run(sc, read_ids, {"batch_size": 100}, 2, queue_bytes=4096).train(rdd, 1)
+        TFCluster.run(sc, read_ids, {"batch_size": 1000}, 2, queue_bytes=4096).train(rdd, 1)
 
 
 @pytest.fixture
@@ -225,6 +238,7 @@ def test_a_report_catches_up_with_a_worker_that_train_did_not_wait_for(sc, tmp_p
 
 
 @pytest.mark.parametrize("step", [0, 3, 40])
+@pytest.mark.connect
 def test_the_chief_alone_may_count_in_an_open_pass(sc, step):
     def main(args, ctx):
         feed, batches = ctx.get_data_feed(), []
@@ -232,11 +246,11 @@ def test_the_chief_alone_may_count_in_an_open_pass(sc, step):
         for number, batch in enumerate(feed.batches(50)):
             if ctx.is_chief and number == step:
                 assert feed.num_rows == 20_000
-            batches.append(batch.tolist())
+            batches.append(ids_in(batch).tolist())
             lockstep(ctx)
         return [batches]
 
-    report = TFCluster.run(sc, main, None, 2, queue_bytes=1).train(sc.parallelize(range(20_000), 4), 1)
+    report = TFCluster.run(sc, main, None, 2, queue_bytes=1).train(ids(sc, 20_000, 4), 1)
     assert_exact(report, 20_000, 50, 1)
 
 
@@ -255,9 +269,9 @@ def test_a_look_at_one_batch_on_the_chief_alone_costs_no_rows(sc, tmp_path, rows
     assert columns is None or (tmp_path / "scans").read_text() == "xxxx"
 
 
+@pytest.mark.connect
 def test_a_shuffle_upstream_runs_once(spark, tmp_path):
-    rdd = counting(spark.sparkContext.parallelize(range(100), 2), tmp_path / "scans").map(lambda n: (n,))
-    frame = spark.createDataFrame(rdd, "id long").repartition(3)
+    frame = counting(spark.range(100, numPartitions=2), tmp_path / "scans").repartition(3)
     assert_exact(
         TFCluster.run(spark, read_ids, {"batch_size": 8, "columns": "id"}, 2).train(frame, 3), 100, 8, 3
     )
@@ -265,6 +279,7 @@ def test_a_shuffle_upstream_runs_once(spark, tmp_path):
 
 
 @pytest.mark.parametrize(("rows", "message"), [(0, "is empty"), (1, "fewer rows than workers: 1 for 2")])
+@pytest.mark.connect
 def test_too_few_rows_are_a_data_error(spark, rows, message):
     with pytest.raises(DataError, match=message):
         TFCluster.run(spark, read_ids, {"batch_size": 4}, 2).train(spark.range(rows), 1)
@@ -345,12 +360,11 @@ def test_sparks_python_workers_keep_their_settings(sc):
     assert {after[pid] for pid in pids if pid in after} == {gc.get_threshold()}
 
 
+@pytest.mark.connect
 def test_two_clusters_at_once(sc):
     clusters = [TFCluster.run(sc, read_ids, {"batch_size": 8}, 2, queue_bytes=1) for _ in range(2)]
     with ThreadPoolExecutor(2) as threads:
-        reports = list(
-            threads.map(lambda c, n: c.train(sc.parallelize(range(n), 3), 2), clusters, [300, 501])
-        )
+        reports = list(threads.map(lambda c, n: c.train(ids(sc, n, 3), 2), clusters, [300, 501]))
     assert [ids_of(report.results, 1) for report in reports] == [list(range(300)), list(range(501))]
 
 
@@ -363,6 +377,7 @@ def test_a_worker_has_the_tasks_surroundings(sc, tmp_path):
 
     def main(args, ctx):
         import shipped
+        from pyspark import SparkFiles
 
         list(ctx.get_data_feed().batches(2))
         with open(SparkFiles.get("note.txt")) as note:

@@ -11,13 +11,25 @@ from pathlib import Path
 import numpy as np
 import pytest
 from leaks import wait_until
-from programs import assert_exact, counting, first_time, lockstep, read_ids
+from programs import (
+    assert_exact,
+    counting,
+    first_time,
+    ids,
+    ids_in,
+    lockstep,
+    over_connect,
+    read_ids,
+    through,
+)
 from pyspark.sql import functions
 
 from tfos_feed import DataError, TFCluster
 
 
-@pytest.mark.parametrize("way", ["a DataFrame", "its RDD", "sorted in Python"])
+@pytest.mark.parametrize(
+    "way", [pytest.param("a DataFrame", marks=pytest.mark.connect), "its RDD", "sorted in Python"]
+)
 def test_every_row_once_when_a_task_fails_upstream_of_the_feeder(spark, tmp_path, way):
     def flaky(n):
         if n == 65_000 and first_time(f"{tmp_path}/failed"):
@@ -48,24 +60,30 @@ ERRANDS = {
 }
 
 
-@pytest.mark.parametrize("frame", [False, True], ids=["RDD", "DataFrame"])
+@pytest.mark.parametrize(
+    "frame", [False, pytest.param(True, marks=pytest.mark.connect)], ids=["RDD", "DataFrame"]
+)
 @pytest.mark.parametrize("errand", ERRANDS)
-def test_every_row_once_and_no_partition_twice_when_a_pass_gives_way(spark, tmp_path, caplog, errand, frame):
+def test_every_row_once_and_no_partition_twice_when_a_pass_gives_way(
+    spark, sc, tmp_path, caplog, errand, frame
+):
     caplog.set_level(logging.DEBUG, "tfos_feed")
-    sc = spark.sparkContext
-    in_any_order = sc.range(60_000, numSlices=6).mapPartitions(
-        lambda ids: np.random.default_rng().permutation(list(ids)).tolist()
+    in_any_order = through(
+        ids(spark if frame else sc, 60_000, 6),
+        lambda rows: np.random.default_rng().permutation(list(rows)).tolist(),
     )
-    rows = counting(in_any_order, tmp_path / "scans").map(lambda n: {"id": n})
+    rows = counting(in_any_order, tmp_path / "scans")
     report = TFCluster.run(spark, interrupted_reading, ERRANDS[errand], 2, queue_bytes=4096).train(
-        spark.createDataFrame(rows, "id long") if frame else rows,
+        rows if frame else rows.map(lambda n: {"id": n}),
         1,
         feed_timeout=20,
-        validation=sc.range(7),
-        on_report=lambda node, values: sc.range(3).sum() == 3,
+        validation=ids(sc, 7),
+        on_report=lambda node, values: len(ids(sc, 3).collect()) == 3,
     )
     assert_exact(report, 60_000, 100, 1)
-    assert (tmp_path / "scans").read_text() == "x" * 6
+    # Spark Connect has no job on only some partitions, so it begins the two that were finishing again, in vain.
+    again = 2 * caplog.text.count("Pass 1 pauses") if over_connect() else 0
+    assert (tmp_path / "scans").read_text() == "x" * (6 + again)
     for decision in (
         "worker:1 is admitted",
         "Pass 1 opens",
@@ -92,19 +110,20 @@ def test_workers_may_score_with_a_pass_still_open(sc, steps):
         assert cluster.inference(sc.range(10)).collect() == list(range(0, 20, 2))
 
 
+@pytest.mark.connect
 def test_the_spark_context_is_the_users_also_while_a_slow_model_trains(sc, scratch, tmp_path):
     def main(args, ctx):
         for step, batch in enumerate(ctx.get_data_feed().batches(100)):
             if step == 20:
                 (tmp_path / "training").touch()
                 wait_until((tmp_path / "counted").exists, 60)
-            yield batch.tolist()
+            yield ids_in(batch).tolist()
 
     cluster = TFCluster.run(sc, lambda args, ctx: [list(main(args, ctx))], None, 1, queue_bytes=4096)
     with ThreadPoolExecutor(1) as thread:
-        training = thread.submit(cluster.train, sc.range(80_000, numSlices=4), 1)
+        training = thread.submit(cluster.train, ids(sc, 80_000, 4), 1)
         wait_until((tmp_path / "training").exists, 60)
-        assert sc.range(5).count() == 5
+        assert len(ids(sc, 5).collect()) == 5
         assert list(Path(scratch).rglob("stripe-*"))
         (tmp_path / "counted").touch()
         assert_exact(training.result(), 80_000, 100, 1)
@@ -138,7 +157,7 @@ def test_looks_at_other_columns_leave_a_worker_in_the_same_pass_as_the_others(sc
         return [first + [(batch.tolist(), lockstep(ctx))[0] for batch in batches]]
 
     rows = sc.range(4000, numSlices=3).mapPartitions(
-        lambda ids: np.random.default_rng().permutation(list(ids)).tolist()
+        lambda rows: np.random.default_rng().permutation(list(rows)).tolist()
     )
     assert_exact(TFCluster.run(sc, main, None, 2).train(rows.map(lambda n: (n, n)), 1), 4000, 100, 1)
 

@@ -8,7 +8,7 @@ import time
 import numpy as np
 import pytest
 import resuming
-from programs import first_time, ids_of, read_ids
+from programs import first_time, ids, ids_of, read_ids, through
 from resuming import global_batches
 
 from tfos_feed import DataError, TFCluster, WorkerDiedError
@@ -59,8 +59,9 @@ def test_the_same_run_again_on_any_number_of_workers_in_any_order_of_tasks(spark
 @pytest.mark.parametrize(
     "change", [lambda rows: random.sample(rows, len(rows)), lambda rows: rows[random.randrange(99) :]]
 )
+@pytest.mark.connect
 def test_an_input_that_does_not_repeat_gets_one_warning_and_still_gives_no_row_twice(sc, caplog, change):
-    report = shuffled(sc, sc.range(ROWS, numSlices=4).mapPartitions(lambda rows: change(list(rows))), 2)
+    report = shuffled(sc, through(ids(sc, ROWS, 4), lambda rows: change(list(rows))), 2)
     assert caplog.text.count("The input does not repeat") == 1 and "Parquet" in caplog.text
     assert [(epoch.exact, epoch.complete) for epoch in report.epochs] == [(False, True)] * 2
     for number, epoch in enumerate(report.epochs):
@@ -75,15 +76,15 @@ def test_memory_is_bounded_in_a_shuffle_of_many_times_its_size(spark):
         import pyarrow  # noqa: F401
 
         tracemalloc.start()
-        ids = [batch["id"].tolist() for batch in ctx.get_data_feed().batches(10, shuffle=True)]
-        return ids, tracemalloc.get_traced_memory()[1], os.listdir(ctx._link.setup.folder)
+        seen = [batch["id"].tolist() for batch in ctx.get_data_feed().batches(10, shuffle=True)]
+        return seen, tracemalloc.get_traced_memory()[1], os.listdir(ctx._link.setup.folder)
 
     frame = spark.range(20_000, numPartitions=8).selectExpr(
         "id", "binary(rpad(string(id), 8000, 'x')) AS content"
     )
-    [(ids, peak, files)] = TFCluster.run(spark, main, None, 1, queue_bytes=8 << 20).train(frame).results
-    assert sorted(np.ravel(ids)) == list(range(20_000)) and peak < 20 << 20
-    assert abs(np.corrcoef(np.ravel(ids), range(20_000))[0, 1]) < 0.03
+    [(seen, peak, files)] = TFCluster.run(spark, main, None, 1, queue_bytes=8 << 20).train(frame).results
+    assert sorted(np.ravel(seen)) == list(range(20_000)) and peak < 20 << 20
+    assert abs(np.corrcoef(np.ravel(seen), range(20_000))[0, 1]) < 0.03
     assert not [name for name in files if name.startswith("tmp")]
 
 
@@ -100,9 +101,10 @@ def test_a_shuffle_shows_progress_while_the_first_batch_waits(sc, capfd, monkeyp
 
 
 @pytest.mark.parametrize(("rows", "message"), [(0, "input is empty"), (1, "fewer rows than workers")])
+@pytest.mark.connect
 def test_too_few_rows_to_shuffle(sc, rows, message):
     with pytest.raises(DataError, match=message):
-        shuffled(sc, sc.range(rows), 2)
+        shuffled(sc, ids(sc, rows), 2)
 
 
 @pytest.mark.slow
@@ -116,25 +118,23 @@ def test_too_few_rows_to_shuffle(sc, rows, message):
     ],
     ids=["by time", "a buffer and the cache", "shuffled", "shuffled and cached"],
 )
+@pytest.mark.connect
 def test_the_rest_of_an_epoch_is_exactly_the_rows_that_were_not_trained_on(
-    spark, tmp_path, options, workers, kills
+    spark, sc, tmp_path, options, workers, kills
 ):
-    data = (
-        spark.range(ROWS, numPartitions=4)
-        if "columns" in options
-        else spark.sparkContext.range(ROWS, numSlices=4)
-    )
+    data = ids(spark if "columns" in options else sc, ROWS, 4)
     report = resuming.run(spark, data, tmp_path, workers, kills, **options)
     counts, digest = report.results[0]
     assert counts == [2] * ROWS and all(epoch.exact and epoch.complete for epoch in report.epochs)
     assert report.resumed_from == kills[-1] // ROWS and 0 < report.resumed_step <= kills[-1] % ROWS // 12 + 1
     assert report.epochs[0].rows == ROWS - 12 * report.resumed_step
     if options.get("shuffle") is True:
-        undisturbed = shuffled(spark, spark.sparkContext.range(ROWS), 2, cache="cache" in options)
+        undisturbed = shuffled(spark, ids(sc, ROWS), 2, cache="cache" in options)
         assert digest == resuming.digest_of(undisturbed)
 
 
 @pytest.mark.parametrize("options", [{}, {"shuffle": True}], ids=["in order", "shuffled"])
+@pytest.mark.connect
 def test_an_input_that_has_changed_since_the_checkpoint_is_no_exact_epoch(spark, tmp_path, caplog, options):
     frame, how = spark.range(ROWS, numPartitions=2), {"epochs": 1, "kills": [400], "columns": "id", **options}
     with pytest.raises(WorkerDiedError):

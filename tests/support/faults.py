@@ -19,11 +19,13 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import connect_server
 import leaks
+import numpy as np
 import programs
 import psutil
 import pytest
-from programs import assert_exact, first_time, lockstep, read_ids
+from programs import assert_exact, first_time, ids, ids_in, lockstep, over_connect, read_ids, through
 
 from tfos_feed import (
     ClusterError,
@@ -56,7 +58,7 @@ def since_strike(folder):
 
 
 def endless(sc):
-    return sc.range(10**12, numSlices=4)
+    return ids(sc, 10**12, 4)
 
 
 @contextlib.contextmanager
@@ -153,7 +155,7 @@ def misbehave(args, ctx):
 def worker_row(name, action, at, kind, *texts, small=False, feed_timeout=600, heartbeat="60"):
     @row(name)
     def _(sc, folder):
-        rdd = sc.parallelize(range(800), 2) if small or at is None else endless(sc)
+        rdd = ids(sc, 800) if small or at is None else endless(sc)
         with pytest.MonkeyPatch.context() as patch:
             patch.setenv("TFOS_HEARTBEAT_TIMEOUT", heartbeat)
             cluster = TFCluster.run(sc, misbehave, (folder, action, at), 2, queue_bytes=1 << 18)
@@ -204,11 +206,14 @@ for _name, _action, _at, _small in [
 
 @row("a feed task fails with the worker's traceback")
 def _(sc, folder):
+    before = len(connect_server.events()) if over_connect() else 0
     with expect(folder, WorkerError):
         TFCluster.run(sc, misbehave, (folder, raise_error, 300), 2, queue_bytes=1).train(endless(sc))
-    tracker, store = sc.statusTracker(), sc._jsc.sc().statusStore()
 
     def task_errors():
+        if over_connect():
+            return connect_server.events()[before:].decode(errors="replace")
+        tracker, store = sc.statusTracker(), sc._jsc.sc().statusStore()
         tasks = store.taskList(max(tracker.getJobInfo(max(tracker.getJobIdsForGroup())).stageIds), 0, 100)
         return "".join(tasks.apply(n).errorMessage().toString() for n in range(tasks.size()))
 
@@ -276,11 +281,9 @@ def _(sc, folder):
         return rows
 
     def main(args, ctx):
-        return [[(time.sleep(0.5), batch.tolist())[1] for batch in ctx.get_data_feed().batches(2)]]
+        return [[(time.sleep(0.5), ids_in(batch).tolist())[1] for batch in ctx.get_data_feed().batches(2)]]
 
-    report = TFCluster.run(sc, main, None, 2).train(
-        sc.parallelize(range(32), 1).mapPartitions(late), 1, feed_timeout=2
-    )
+    report = TFCluster.run(sc, main, None, 2).train(through(ids(sc, 32, 1), late), 1, feed_timeout=2)
     assert_exact(report, 32, 2, 1)
 
 
@@ -339,12 +342,12 @@ def while_training(folder, action):
 
 @row("the user cancels the Spark job")
 def _(sc, folder):
-    while_training(folder, sc.cancelAllJobs)
-    with expect(folder, Exception, "cancelled"):
+    while_training(folder, sc.interruptAll if over_connect() else sc.cancelAllJobs)
+    with expect(folder, Exception, "OPERATION_CANCELED" if over_connect() else "cancelled"):
         TFCluster.run(sc, read_for_ever, folder, 2).train(endless(sc))
 
 
-@row("the user's RDD raises")
+@row("the user's input raises")
 def _(sc, folder):
     def parse(number):
         if number == 500:
@@ -354,19 +357,20 @@ def _(sc, folder):
 
     with expect(folder, Exception, "my own parser") as caught:
         TFCluster.run(sc, read_for_ever, folder, 2, max_restarts=2).train(
-            sc.parallelize(range(999), 2).map(parse)
+            through(ids(sc, 999), lambda rows: map(parse, rows))
         )
     assert not isinstance(caught.value, ClusterError)
 
 
 @row("map_fun cannot be pickled")
 def _(sc, folder):
-    counter = sc.accumulator(0)
     strike(folder)
     with expect(folder, TypeError, "-> sc", "SparkContext"):
         TFCluster.run(sc, lambda args, ctx: sc.version, None, 2)
-    with expect(folder, TypeError, "-> counter", "accumulator"):
-        TFCluster.run(sc, lambda args, ctx: counter.add(1), None, 2)
+    if not over_connect():
+        counter = sc.accumulator(0)
+        with expect(folder, TypeError, "-> counter", "accumulator"):
+            TFCluster.run(sc, lambda args, ctx: counter.add(1), None, 2)
 
 
 @row("map_fun cannot be imported")
@@ -391,12 +395,13 @@ def _(sc, folder):
 
 @row("no task slot is free (limit 2 s)")
 def _(sc, folder):
-    def hold(number):
-        Path(folder, f"holding {number}").touch()
+    def hold(numbers):
+        Path(folder, f"holding {next(numbers)}").touch()
         leaks.wait_until(Path(folder, "enough").exists, 60)
+        return []
 
     with ThreadPoolExecutor(1) as thread:
-        thread.submit(sc.parallelize(range(2), 2).foreach, hold)
+        thread.submit(through(ids(sc, 2), hold).collect)
         leaks.wait_until(lambda: len(list(Path(folder).glob("holding *"))) == 2, 60)
         strike(folder)
         with expect(folder, StartupError, "0 of 2 nodes started", "free task slots"):
@@ -419,8 +424,14 @@ def _(sc, folder):
 
     before = leaks.ports()
     cluster = TFCluster.run(sc, read_ids, {"batch_size": 8}, 2)
-    addresses = [*(leaks.ports() - before), *(node["addr"] for node in cluster.cluster_info)]
-    assert len(addresses) == 3 and {address[0] for address in addresses} == {"127.0.0.1"}
+    coordinator, nodes = (
+        cluster._attempts.coordinator.address,
+        [node["addr"] for node in cluster.cluster_info],
+    )
+    addresses = {*(leaks.ports() - before), coordinator, *nodes}
+    assert len(addresses) == (4 if over_connect() else 3) and {address[0] for address in addresses} == {
+        "127.0.0.1"
+    }
     trap = bytearray()
     frames.write(trap.extend, Trap(f"{folder}/unpickled"))
     with contextlib.ExitStack() as stack:
@@ -429,30 +440,42 @@ def _(sc, folder):
                 TFManager.connect(tuple(address), b"a wrong key")
             for opening in (b"", os.urandom(500), trap, bytes(64) + trap):
                 stack.enter_context(socket.create_connection(tuple(address))).sendall(opening)
-        assert_exact(cluster.train(sc.parallelize(range(99), 2), 1), 99, 8, 1)
+        assert_exact(cluster.train(ids(sc, 99), 1), 99, 8, 1)
     assert not Path(folder, "unpickled").exists()
 
 
 @row("a row is past the maximum")
 def _(sc, folder):
     with expect(folder, DataError, "256 MiB"):
-        huge = sc.parallelize([257 << 20], 1).map(lambda size: (bytes(size), strike(folder))[0])
+        if over_connect():
+            huge = ids(sc, 1, 1).selectExpr(f"binary(repeat(string(id), {257 << 20})) AS content")
+        else:
+            huge = sc.parallelize([257 << 20], 1).map(lambda size: (bytes(size), strike(folder))[0])
         TFCluster.run(sc, read_for_ever, folder, 1).train(huge)
 
 
 # Rows that need a driver of their own: it runs one of the functions below.
 
 
+def new_spark(master, conf):
+    if over_connect():
+        from pyspark.sql import SparkSession
+
+        return SparkSession.builder.remote(os.environ[programs.CONNECT_URL]).getOrCreate()
+    from pyspark import SparkConf, SparkContext
+
+    return SparkContext(master, conf=SparkConf().setAll(conf.items()).set("spark.ui.enabled", "false"))
+
+
 @contextlib.contextmanager
 def own_driver(folder, function, master="local[2]", **conf):
     source = f"""
         import {function.__module__} as module
+        import faults
         import programs
-        from pyspark import SparkConf, SparkContext
 
         programs.run_defaults().update({programs.run_defaults()!r})
-        conf = SparkConf().setAll({list(conf.items())!r}).set("spark.ui.enabled", "false")
-        module.{function.__name__}(SparkContext({master!r}, conf=conf), {str(folder)!r})
+        module.{function.__name__}(faults.new_spark({master!r}, {conf!r}), {str(folder)!r})
     """
     with open(Path(folder, "log"), "w") as log:
         driver = subprocess.Popen(
@@ -510,7 +533,7 @@ def read_with_a_break(folder, ctx):
     """Every row; in their midst it prints, and goes on when the driver has made a file."""
     batches = []
     for step, batch in enumerate(ctx.get_data_feed().batches(8)):
-        batches.append(batch.tolist())
+        batches.append(ids_in(batch).tolist())
         if step == 30:
             print("a line for the driver")
             Path(folder, "training").touch()
@@ -524,7 +547,7 @@ def read_with_a_break(folder, ctx):
 def paused(sc, folder):
     os.environ["TFOS_HEARTBEAT_TIMEOUT"] = "6"
     while_training(folder, lambda: (pause(os.getpid(), 3), Path(folder, "go on").touch()))
-    report = TFCluster.run(sc, read_with_a_break, folder, 2).train(sc.range(999), 1, feed_timeout=2)
+    report = TFCluster.run(sc, read_with_a_break, folder, 2).train(ids(sc, 999), 1, feed_timeout=2)
     assert_exact(report, 999, 8, 1)
     Path(folder, "training").unlink()
     while_training(folder, lambda: (pause(os.getpid(), 8), strike(folder)))
@@ -552,7 +575,7 @@ def _(sc, folder):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TFOS_HEARTBEAT_TIMEOUT", "3")
         patch.setattr(sys, "stdout", console := BlockedConsole(5, Path(folder, "go on").touch))
-        report = TFCluster.run(sc, read_with_a_break, folder, 1).train(sc.range(999), 1)
+        report = TFCluster.run(sc, read_with_a_break, folder, 1).train(ids(sc, 999), 1)
     assert_exact(report, 999, 8, 1)
     assert "a line for the driver" in console.getvalue()
 
@@ -575,12 +598,16 @@ def own_executor():
     return next(parent for parent in psutil.Process().parents() if parent.name() == "java")
 
 
-def executor_pid(sc, name):
-    """Of an executor of this local-cluster."""
-    for process in psutil.Process().children(recursive=True):
-        with contextlib.suppress(psutil.Error):
-            if f"--executor-id {name} " in " ".join(process.cmdline()):
-                return process.pid
+def two_executors(sc):
+    """Their pids by their ids, once both take tasks."""
+
+    def both():
+        rows = through(ids(sc, 8, 8), lambda _: [own_executor().pid]).collect()
+        pids = {int(np.ravel(row)[0]) for row in rows}
+        return pids if len(pids) == 2 else None
+
+    commands = {pid: psutil.Process(pid).cmdline() for pid in leaks.wait_until(both, 60, "two executors")}
+    return {command[command.index("--executor-id") + 1]: pid for pid, command in commands.items()}
 
 
 TWO_EXECUTORS = "local-cluster[2,1,1024]"
@@ -588,9 +615,10 @@ TWO_EXECUTORS = "local-cluster[2,1,1024]"
 
 @driver_row("an executor that hosts a node is killed", TWO_EXECUTORS)
 def executor_killed(sc, folder):
+    executors = two_executors(sc)
     cluster = TFCluster.run(sc, read_for_ever, folder, 2)
     assert len({node["spark_executor"] for node in cluster.cluster_info}) == 2
-    victim = executor_pid(sc, cluster.cluster_info[1]["spark_executor"])
+    victim = executors[cluster.cluster_info[1]["spark_executor"]]
     while_training(folder, lambda: os.kill(victim, signal.SIGKILL))
     with expect(folder, WorkerDiedError, "worker:1", "executor"):
         cluster.train(endless(sc))
@@ -600,9 +628,9 @@ def executor_killed(sc, folder):
 
 @driver_row("an executor without a node is lost", TWO_EXECUTORS)
 def still_exact(sc, folder):
+    executors = two_executors(sc)
     cluster = TFCluster.run(sc, read_ids, {"batch_size": 500}, 1, queue_bytes=4096)
-    spare = leaks.wait_until(lambda: executor_pid(sc, 1 - int(cluster.cluster_info[0]["spark_executor"])), 60)
-    leaks.wait_until(lambda: len(sc._jsc.sc().statusTracker().getExecutorInfos()) == 3, 60)
+    [spare] = (pid for name, pid in executors.items() if name != cluster.cluster_info[0]["spark_executor"])
 
     def lose_executor(rows):
         for number, each in enumerate(rows):
@@ -611,6 +639,6 @@ def still_exact(sc, folder):
             time.sleep(0.0002)
             yield each
 
-    report = cluster.train(sc.parallelize(range(40_000), 8).mapPartitions(lose_executor), 1)
+    report = cluster.train(through(ids(sc, 40_000, 8), lose_executor), 1)
     assert_exact(report, 40_000, 500, 1)
     assert Path(folder, "lost").exists()

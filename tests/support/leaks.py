@@ -8,7 +8,7 @@ import threading
 import time
 
 import psutil
-from pyspark import SparkContext
+import pyspark
 
 MARK = "TFOS_FEED_TEST_RUN"
 os.environ.setdefault(MARK, secrets.token_hex(8))
@@ -63,7 +63,8 @@ def processes():
 
 def ports():
     """Of this process, but for the one that Spark opens for a stream's callbacks."""
-    callbacks = SparkContext._gateway and SparkContext._gateway.get_callback_server()
+    gateway = hasattr(pyspark, "SparkContext") and pyspark.SparkContext._gateway  # A thin client has none.
+    callbacks = gateway and gateway.get_callback_server()
     listening = (
         each.laddr for each in psutil.Process().net_connections() if each.status == psutil.CONN_LISTEN
     )

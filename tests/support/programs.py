@@ -1,5 +1,6 @@
 """Pieces of `map_fun`s and drivers that many tests share."""
 
+import itertools
 import os
 import re
 import subprocess
@@ -10,6 +11,44 @@ from pathlib import Path
 ROOT = Path(__file__).parents[2]
 # Executors import the tests' own modules, to unpickle their functions.
 PYTHONPATH = os.pathsep.join(sorted({str(file.parent) for file in ROOT.glob("tests/*/*.py")}))
+
+
+CONNECT_URL = "TFOS_FEED_TEST_CONNECT_URL"  # Set while the tests run over Spark Connect.
+
+
+def over_connect():
+    return CONNECT_URL in os.environ
+
+
+def full_python():
+    """The one with pyspark and TensorFlow, also where this is a thin client."""
+    return Path(os.environ.get("TFOS_FEED_TEST_FULL_PYTHON", sys.executable))
+
+
+def ids(sc, count, partitions=2):
+    """From 0 up: an RDD, or over Spark Connect a DataFrame with the column "id"."""
+    return sc.range(0, count, 1, partitions)
+
+
+def through(data, function):
+    """`mapPartitions`, for either kind of ids."""
+
+    def batches_through(batches):
+        import pyarrow as pa
+
+        rows = iter(function(n for batch in batches for n in batch.column(0).to_pylist()))
+        while some := list(itertools.islice(rows, 100)):
+            yield pa.record_batch({"id": pa.array(some, pa.int64())})
+
+    return (
+        data.mapInArrow(batches_through, "id long")
+        if hasattr(data, "schema")
+        else data.mapPartitions(function)
+    )
+
+
+def ids_in(batch):
+    return batch["id"] if isinstance(batch, dict) else batch
 
 
 def run_defaults():
@@ -30,7 +69,7 @@ def read_ids(args, ctx):
     for _ in range(feed.num_epochs):
         epochs.append([])
         for batch in feed.batches(**args):
-            epochs[-1].append(batch.tolist())
+            epochs[-1].append(ids_in(batch).tolist())
             lockstep(ctx)
     return epochs
 
@@ -51,17 +90,19 @@ def assert_exact(report, rows, batch_size, epochs):
 def assert_healthy(sc):
     from tfos_feed import TFCluster
 
-    report = TFCluster.run(sc, read_ids, {"batch_size": 8}, 2).train(sc.parallelize(range(41), 2), 1)
+    report = TFCluster.run(sc, read_ids, {"batch_size": 8}, 2).train(ids(sc, 41), 1)
     assert_exact(report, 41, 8, 1)
 
 
 def uneven(sc, sizes):
     """The ids from 0 up, in partitions of these sizes."""
     spans = [(sum(sizes[:n]), sum(sizes[: n + 1])) for n in range(len(sizes))]
-    return sc.parallelize(spans, len(spans)).flatMap(lambda span: range(*span))
+    return through(
+        ids(sc, len(spans), len(spans)), lambda numbers: (i for n in numbers for i in range(*spans[n]))
+    )
 
 
-def counting(rdd, file):
+def counting(data, file):
     """Adds a character to the file each time that a partition is computed."""
 
     def note(rows):
@@ -70,7 +111,7 @@ def counting(rdd, file):
         return rows
 
     Path(file).touch()
-    return rdd.mapPartitions(note)
+    return through(data, note)
 
 
 def first_time(file):
@@ -121,11 +162,19 @@ def child_environment(**more):
     return {**kept, "PATH": path, "PYTHONPATH": PYTHONPATH, "SPARK_LOCAL_IP": "127.0.0.1", **more}
 
 
-def run(command, cwd, code=0, timeout=220, **env):
+def full_environment(**more):
+    """For a server, or a classic driver."""
+    python, kept = full_python(), child_environment()
+    for name in CONNECT_URL, "SPARK_CONNECT_MODE_ENABLED":
+        kept.pop(name, None)
+    return {**kept, "PATH": f"{python.parent}:{os.environ['PATH']}", "PYSPARK_PYTHON": str(python), **more}
+
+
+def run(command, cwd, code=0, timeout=220, environment=child_environment, **env):
     done = subprocess.run(
         list(map(str, command)),
         cwd=cwd,
-        env=child_environment(**env),
+        env=environment(**env),
         capture_output=True,
         text=True,
         timeout=timeout,

@@ -10,7 +10,7 @@ import types
 
 import numpy as np
 import pytest
-from programs import first_time
+from programs import first_time, ids_in
 
 from tfos_feed import TFCluster, WorkerDiedError
 from tfos_feed._worker.checkpoints.loop import Loop
@@ -56,7 +56,7 @@ def count_rows(args, ctx):
     endless = passes(999)  # For epochs of so many `steps`, which have nothing to do with the passes.
     for epoch in range(checkpoints.restore(types.SimpleNamespace(variables=variables)), feed.num_epochs):
         for batch in itertools.islice(endless, steps) if steps else passes(1):
-            ids = np.concatenate(ctx._link.gather("step", batch))
+            ids = np.concatenate(ctx._link.gather("step", ids_in(batch)))
             counts.assign(counts.value + np.bincount(ids, minlength=args["rows"]))
             digest.assign(hash((int(digest.value), *sorted(ids.tolist()))))
             checkpoints.step()

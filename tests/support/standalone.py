@@ -12,10 +12,7 @@ from pathlib import Path
 import leaks
 import programs
 import psutil
-import pyspark
 import pytest
-
-SPARK_CLASS = Path(pyspark.__file__).parent / "bin/spark-class"
 
 
 def free_port():
@@ -44,7 +41,7 @@ class Standalone:
         address, prefix = self.hosts[number]
         command = [
             *prefix,
-            SPARK_CLASS,
+            programs.full_python().with_name("spark-class"),
             f"org.apache.spark.deploy.{name}",
             "--host",
             address,
@@ -53,7 +50,7 @@ class Standalone:
             *arguments,
         ]
         with open(self.folder / f"daemon-{number}.log", "w") as log:
-            environment = programs.child_environment(SPARK_LOCAL_IP=address, SPARK_DAEMON_MEMORY="512m")
+            environment = programs.full_environment(SPARK_LOCAL_IP=address, SPARK_DAEMON_MEMORY="512m")
             daemon = subprocess.Popen(
                 list(map(str, command)), env=environment, stdout=log, stderr=log, start_new_session=True
             )

@@ -16,6 +16,7 @@ from tfos_feed._core.epochs import HEAD, Extent, extent
 from tfos_feed._core.failures import Failure
 from tfos_feed._core.messages import ColumnSpec, GpuView, NodeStatus, Offer, Round, Tally, WorkerStatus
 from tfos_feed._core.passes import Schedule
+from tfos_feed._spark.connect import plans
 
 TF = "tensorflow.python.framework.errors_impl."
 
@@ -218,3 +219,22 @@ def test_a_deadlock_is_told_from_a_slow_step(doing, quiet, deadlock):
         for worker in workers
     ]
     assert stalls.is_deadlock(sights, 30) == deadlock
+
+
+CACHED = """InMemoryTableScan [id#0L]
+   +- InMemoryRelation [id#0L], StorageLevel(disk, memory, 1 replicas)
+         +- Exchange RoundRobinPartitioning(3), REPARTITION_BY_NUM
+"""
+
+
+@pytest.mark.parametrize(
+    ("plan", "has_one"),
+    [
+        ("Project [Exchange #1]\n+- BroadcastExchange HashedRelationBroadcastMode\n", False),
+        ("Union\n:- Range (0, 5)\n+- Exchange hashpartitioning(id#0L, 200)\n", True),
+        (CACHED, False),
+        (f"{CACHED}+- Exchange SinglePartition\n", True),
+    ],
+)
+def test_a_shuffle_is_seen_in_a_plan_unless_it_is_cached(plan, has_one):
+    assert plans.has_a_shuffle(plan) == has_one

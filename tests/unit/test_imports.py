@@ -23,7 +23,8 @@ MAY_USE = {
     "_worker": SHARED | {"_tfos.next_batch", "_tfos.row_queue"},
     "_tensorflow": SHARED | {"_worker"},
     "_spark": SHARED | {"_feeder"},
-    "_driver": SHARED | {"_node.launch", "_spark.engine", "_spark.files", "_spark.inputs", "_spark.job"},
+    "_driver": SHARED
+    | {"_node.launch", "_spark.engine", "_spark.files", "_spark.inputs", "_spark.job", "_spark.ports"},
     "_tfrecords": SHARED | {"_driver", "_spark"},
     "_ml": SHARED | {"TFCluster", "_driver", "_spark", "_tensorflow", "_tfrecords.example_pb2", "_worker"},
     "_tfos": SHARED | {"TFCluster", "_driver", "_ml", "_spark", "_worker"},
@@ -60,13 +61,21 @@ def breaches(sources):
             allowed = {folder, "errors", "_version", *MAY_USE[folder]}
             if not is_in(used, allowed) and (module, used) not in EXCEPTIONS:
                 yield f"{module} imports {used}"
-        if not is_in(module, ["_spark"]) and any(is_in(used, ["_spark.classic"]) for used in graph[module]):
+        if not is_in(module, ["_spark"]) and any(
+            is_in(used, ["_spark.classic", "_spark.connect"]) for used in graph[module]
+        ):
             yield f"{module} knows which engine it has"
         has_tensorflow = any(is_in(name, ["tensorflow", "keras"]) for name in names)
         if has_tensorflow and not is_in(module, ["_tensorflow", "_ml", "compat"]):
             yield f"{module} imports TensorFlow"
-        if re.search(r"\._j(vm|sc|df|rdd|broadcast)\b", source) and not is_in(module, ["_spark.classic"]):
+        if re.search(r"\._j(vm|sc|df|rdd|broadcast)\b", source) and not is_in(
+            module, ["_spark.classic", "_spark.hadoop"]
+        ):
             yield f"{module} touches the JVM"
+        if re.search(r"sql\.connect|is_remote", source) and not is_in(
+            module, ["_spark.connect", "_spark.engines"]
+        ):
+            yield f"{module} branches on Spark Connect"
     try:
         graphlib.TopologicalSorter(graph).prepare()
     except graphlib.CycleError as error:
@@ -87,6 +96,7 @@ def test_the_import_rules_hold():
         ("_worker.feed", "import tensorflow as tf", "TensorFlow"),
         ("_driver.cluster", "sc._jsc", "JVM"),
         ("_tfos.parallel", "import tfos_feed._spark.classic.jobs", "which engine"),
+        ("_ml.job", "from pyspark.sql import is_remote", "Spark Connect"),
         ("_wire.frames", "import tfos_feed._wire.transport", "a circle"),
     ],
 )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import pickle
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
@@ -22,9 +23,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Heading:
-    fields: list[
-        StructField
-    ]  # Spark's. A column of a type that we cannot read comes with each value pickled.
+    fields: list[StructField]  # Spark's. A column that we cannot read comes with each value pickled.
     binary: type  # What this Spark makes of a binary value.
 
 
@@ -93,6 +92,12 @@ class Table:
             array.to_pylist() if pa.types.is_decimal(kind) else array.to_numpy(zero_copy_only=False).tolist()
         )
         return list(map(self._heading.binary, values)) if kind in (pa.binary(), pa.large_binary()) else values
+
+
+def rows_of(heading: Heading, batches: Iterable[pa.RecordBatch]) -> Iterator[Any]:
+    """Spark's own rows."""
+    for batch in batches:
+        yield from Table(heading, Table.stream(from_arrow.mended(batch)))[:]
 
 
 def inside(array: pa.Array, steps: tuple[schema.Step, ...]) -> pa.Array:

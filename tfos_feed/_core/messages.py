@@ -205,6 +205,14 @@ class Role:
 
 
 @dataclass(frozen=True)
+class Lifeline:
+    """A server whose connections close when the user's session ends."""
+
+    address: Address
+    key: bytes = field(repr=False)
+
+
+@dataclass(frozen=True)
 class NodeSettings:
     """What a launch task is told."""
 
@@ -222,6 +230,7 @@ class NodeSettings:
     ports: dict[str, str]  # The driver's port variables, for an executor that has none of its own.
     keep_warm: float = 0
     application_key: bytes = field(default=b"", repr=False)  # For warm interpreters, which outlive a cluster.
+    lifeline: Lifeline | None = None  # For those too.
 
 
 @dataclass(frozen=True)

@@ -49,6 +49,8 @@ class Pass:
     run: Run | None = None
     ledger: Ledger | None = None
     unfinished: set[int] | None = None  # Partitions, once Spark has said how many there are.
+    finished: set[int] = field(default_factory=set)
+    is_counted: bool = True  # Otherwise a partition is heard of only when its feeder comes.
     totals: Totals | None = None
     exact: bool = True
     ended: float | None = None
@@ -102,13 +104,9 @@ class Pass:
     @property
     def keeps_slots(self) -> bool:
         """Whether Spark would start a partition that has to wait, in a slot that a feeder gave back."""
-        run = self.run
-        return bool(
-            run
-            and run.giving_way
-            and not self.round.stream
-            and (self.unfinished or set()) - set(+run.feeders)
-        )
+        if not (self.run and self.run.giving_way) or self.round.stream:
+            return False
+        return not self.is_counted or bool((self.unfinished or set()) - set(+self.run.feeders))
 
 
 def _check_fed(each: Pass) -> None:
@@ -209,6 +207,7 @@ class Schedule:
         self.stop_run(stream)
         stream.ledger.forget_partitions()
         stream.unfinished = stream.awaited = None
+        stream.finished = set()
         return self._start_run(stream, fresh=True)
 
     def end_micro_batch(self, stream: Pass, name: str) -> None:
@@ -227,12 +226,25 @@ class Schedule:
         """Of an input with so many, those that the run is for."""
         if (each := self.running.get(run)) is None:
             return []
-        if each.numbered:
-            if each.numbered.input.partitions not in (None, count):
-                self._has_changed(each)
-            each.numbered.input.partitions = count
+        self._has_partitions(each, count)
         each.unfinished = set(range(count)) if each.unfinished is None else each.unfinished
         return sorted(each.unfinished)
+
+    def run_for(self, pass_id: int, partition: int) -> int | None:
+        """In place of `partitions_left`, where Spark does not say how many there are."""
+        each = self.live.get(pass_id)
+        if each is None or each.totals is not None or partition in each.finished:
+            return None
+        each.is_counted, each.unfinished = False, {partition, *(each.unfinished or ())}
+        return each.run.id if each.run else 0
+
+    def _has_partitions(self, each: Pass, count: int) -> None:
+        if each.numbered:
+            known = each.numbered.input
+            has_lost_some = known.partitions is None and max(known.marks, default=-1) >= count
+            if has_lost_some or known.partitions not in (None, count):
+                self._has_changed(each)
+            known.partitions = count
 
     def begin(self, run: int, partition: int) -> bool:
         if (each := self.running.get(run)) and each.run:
@@ -270,6 +282,7 @@ class Schedule:
             each.run.feeders[partition] -= 1
             if finished:
                 each.unfinished.discard(partition)
+                each.finished.add(partition)
             else:
                 log.debug("Pass %d has lost a feeder of partition %d.", each.id, partition)
                 self._nodes.feeder_lost(each.id, partition)
@@ -288,7 +301,7 @@ class Schedule:
     def pause_if_drained(self, each: Pass, busy_tasks: int) -> None:
         """A task is busy from when Spark starts it, which may be long before its feeder begins, until it finishes."""
         if each.run and each.keeps_slots and not (busy_tasks > 0 or +each.run.feeders):
-            log.debug("Pass %d pauses, with %d partitions left.", each.id, len(each.unfinished or ()))
+            log.debug("Pass %d pauses, after %d partitions.", each.id, len(each.finished))
             self.stop_run(each)
 
     def seal(self, sealed: Pass, now: float) -> None:
@@ -296,9 +309,11 @@ class Schedule:
         assert sealed.ledger
         self.stop_run(sealed)
         _check_fed(sealed)
+        if not sealed.is_counted:
+            self._has_partitions(sealed, len(sealed.finished))
         if (numbered := sealed.numbered) and not numbered.has_dealt(sealed.ledger.lengths):
             log.debug("Pass %d has counted %d rows, and starts over.", sealed.id, sum(sealed.ledger.lengths))
-            sealed.ledger = sealed.unfinished = None
+            sealed.ledger, sealed.unfinished, sealed.finished = None, None, set()
             return self._nodes.start_over(sealed.id)
         if numbered and numbered.deal.shuffle and not numbered.by_place:
             self._has_changed(sealed)
@@ -395,7 +410,7 @@ class Schedule:
         del self.live[closed.id]
         if closed.numbered:
             closed.numbered.fed = {}
-        closed.ended, closed.ledger, closed.unfinished = now, None, None
+        closed.ended, closed.ledger, closed.unfinished, closed.finished = now, None, None, set()
         self._nodes.close(closed.id)
         if closed.kept_as == closed.id and self._kept.get((closed.round.number, closed.form)) is not closed:
             self._nodes.drop_kept(closed.id)

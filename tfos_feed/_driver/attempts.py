@@ -70,7 +70,10 @@ class Attempts:
             return options
 
         def possible() -> int:
-            return options.workers_with_room_for(self._per_executor * engine.executors.live())
+            live = engine.executors.live()
+            return (
+                options.workers if live is None else options.workers_with_room_for(self._per_executor * live)
+            )
 
         timeout = min(EXECUTOR_SECONDS, options.reservation_timeout / 2)
         deadline = time.monotonic() + timeout

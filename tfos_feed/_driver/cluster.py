@@ -50,6 +50,7 @@ def start(
     launcher.node_ports(options.env)
     heartbeat_timeout = checks.heartbeat_timeout(os.environ)
     program, broadcasts = pickling.pack(engine, map_fun, tf_args)
+    default_fs, working_dir = storage.default_fs, storage.working_dir
     for cluster in list(_open):
         state = cluster._attempts.coordinator.state
         if state.ended and not (state.cause and state.options.max_restarts):
@@ -60,15 +61,15 @@ def start(
         log.warning(
             "An earlier cluster is still open, and its nodes keep running. Call its shutdown(), or use `with`."
         )
-    hosts, default_fs = engine.driver_hosts(), engine.deployment.default_fs
     site = Site(
         jobs,
         options,
         program,
         storage,
         checkpoints,
-        hosts,
+        partial(engine.open_port, options.keep_warm),
         default_fs,
+        working_dir,
         heartbeat_timeout,
         jobs.callers_scope(),
     )
@@ -202,11 +203,13 @@ class TFCluster:
 
     def inference(
         self, dataRDD: RDD[Any] | DataFrame, feed_timeout: float = 600, qname: str = "input"
-    ) -> RDD[Any]:
+    ) -> RDD[Any] | DataFrame:
         """Scores an RDD or a DataFrame, and returns a lazy RDD with one result for each row, in the rows' order.
 
         The workers read with `ctx.get_data_feed(train_mode=False)`, and answer with `feed.batch_results`.
         `feed_timeout` and `qname` are as in `train`. Use the RDD before you call `shutdown`.
+
+        Over Spark Connect it scores at once, and returns a DataFrame with the column "result".
         """
         self._check_feeding(feed_timeout, qname)
         source = self._engine.rows(dataRDD, "dataRDD")

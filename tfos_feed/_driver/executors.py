@@ -25,7 +25,7 @@ def wait_for(engine: Engine, coordinator: Coordinator, wait: Wait) -> None:
 
     def enough() -> bool:
         live = engine.executors.live()
-        if live >= wanted:
+        if live is None or live >= wanted:
             return True
         if live and time.monotonic() - began > timeout:
             log.warning("Only %d of %d executors have come; nodes will share them.", live, wanted)
@@ -49,7 +49,12 @@ def settled_task_slots(engine: Engine, wanted: int) -> int:
     """The task slots, once there are enough or the executors that were asked for have had time to come."""
     executors, deadline = engine.executors, time.monotonic() + EXECUTOR_SECONDS
     asked = 1 if engine.deployment.is_dynamic else executors.asked_for()
-    while executors.task_slots() < wanted and executors.live() < asked and time.monotonic() < deadline:
+
+    def more_may_come() -> bool:
+        live = executors.live()
+        return live is not None and live < asked and time.monotonic() < deadline
+
+    while executors.task_slots() < wanted and more_may_come():
         time.sleep(0.1)
     return executors.task_slots()
 

@@ -91,6 +91,7 @@ class Launcher:
             ports=node_ports(options.env),
             keep_warm=options.keep_warm,
             application_key=_application_keys.setdefault(engine.application, secrets.token_bytes(32)),
+            lifeline=coordinator.port.lifeline,
         )
 
     def launch(self) -> None:
@@ -137,7 +138,10 @@ class Launcher:
         per_executor, per_task = engine.deployment.gpus_per_executor, engine.deployment.gpus_per_task
         if per_task and per_executor:
             members.gpus_each = per_task
-            room = max(engine.executors.live(), engine.executors.asked_for()) * (per_executor // per_task)
+            live = engine.executors.live()
+            if live is None:
+                return
+            room = max(live, engine.executors.asked_for()) * (per_executor // per_task)
             needy = sum(role.job_name != "ps" for role in members.wanted)
             if needy > room:
                 self._fail(f"{needy} nodes need GPUs of their own, and the executors have enough for {room}.")
@@ -184,7 +188,7 @@ class Launcher:
 
         while not (state.failures or complete()):
             spread = job is None or time.monotonic() - first < _SPREAD_SECONDS
-            members.executors, before = engine.executors.live() if spread else 1, len(state.nodes)
+            members.executors, before = (spread and engine.executors.live()) or 1, len(state.nodes)
             job = self._start_wave(engine.tasks(tasks, task, keep_executors=True))
             refused = f" The last launch task was turned away: {members.refusal}." if members.refusal else ""
             advice = refused or " Other jobs may be holding them all."

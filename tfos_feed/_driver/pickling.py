@@ -39,6 +39,8 @@ def _dumps(value: Any) -> bytes:
                     "a worker is no Spark task, so what it adds to an accumulator would be lost; return the "
                     "value from map_fun, or send it with ctx.report"
                 )
+            if type(obj).__name__ == "SparkSession" and type(obj).__module__.startswith("pyspark."):
+                raise TypeError("a worker has no SparkContext or SparkSession; feed it what it needs")
             return super().reducer_override(obj)
 
     file = io.BytesIO()

@@ -2,7 +2,9 @@
 
 import contextlib
 import select
+import signal
 import sys
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -32,3 +34,13 @@ def current() -> Task:
     return Task(
         int(context.getLocalProperty(RUN_PROPERTY) or 0), context.partitionId(), lambda: bool(closing.poll(0))
     )
+
+
+def leave_the_rest_unread() -> None:
+    """For a task that ends with rows unread, so that pyspark will not use this process again.
+
+    pyspark then reads those rows to no purpose, and the JVM looks for our answer only when it cannot write. So until
+    the process ends, it pauses again and again.
+    """
+    signal.signal(signal.SIGALRM, lambda *_: time.sleep(0.4))
+    signal.setitimer(signal.ITIMER_REAL, 0.05, 0.5)

@@ -28,6 +28,8 @@ from tfos_feed.errors import ClusterError, DataError
 if TYPE_CHECKING:
     import pyarrow as pa
 
+    from tfos_feed._columns.tables import Heading
+
 _FRESH_SECONDS = 0.1  # For so long, the answer of a `put` that there is room stands for a `join`.
 _YOUNG_OBJECTS = 2000  # The default from Python 3.13 on.
 
@@ -51,6 +53,41 @@ def feed_arrow(
     batches: Iterable[pa.RecordBatch],
 ) -> Iterator[pa.RecordBatch]:
     """For `mapInArrow`."""
+    deal_arrow(route, task.current(), form, names, groups, batches)
+    yield from ()
+
+
+def feed_if_needed(
+    route: Route, pass_id: int, deal: Callable[..., bool], batches: Iterable[pa.RecordBatch]
+) -> Iterator[pa.RecordBatch]:
+    """For a `mapInArrow` that serves all runs of a pass, in which Spark skips the tasks that have succeeded."""
+    own = task.current()
+    with (
+        ExitStack() as unless_dealt,
+        Manager(route.coordinator, route.key, route.heartbeat_timeout) as manager,
+    ):
+        # If the client has died, nobody cancels this job.
+        unless_dealt.callback(task.leave_the_rest_unread)
+        coordinator = manager.proxy(calls.Dealing)
+        run = coordinator.run_for(pass_id, own.partition)
+        if run is not None:
+            is_done = deal(route, replace(own, run=run), batches=batches)
+            if not is_done and coordinator.run_for(pass_id, own.partition) is not None:
+                raise ClusterError(
+                    "The pass has given way to other jobs. A later one will feed this partition."
+                )
+            unless_dealt.pop_all()
+    yield from ()
+
+
+def deal_arrow(
+    route: Route,
+    own: task.Task,
+    form: ColumnSpec,
+    names: Sequence[Name],
+    groups: together.Groups | None,
+    batches: Iterable[pa.RecordBatch],
+) -> bool:
     from tfos_feed._columns.from_arrow import mended
 
     batches = map(mended, batches)
@@ -61,35 +98,42 @@ def feed_arrow(
         dealt = numbering.batches(batches) if numbering else batches
         return chunks.of_arrow(dealt, names, form, len(route.nodes), route.chunk_bytes)
 
-    _deal(route, task.current(), source)
-    yield from ()
+    return _deal(route, own, source)
+
+
+def deal_arrow_as_rows(
+    route: Route, own: task.Task, form: ColumnSpec, heading: Heading, batches: Iterable[pa.RecordBatch]
+) -> bool:
+    from tfos_feed._columns.tables import rows_of
+
+    return deal_rows(route, own, form, rows_of(heading, batches))
 
 
 def fail_with(cause: str) -> None:
     raise ClusterError(cause)
 
 
-def deal_rows(route: Route, own: task.Task, form: ColumnSpec, rows: Iterable[Any]) -> None:
+def deal_rows(route: Route, own: task.Task, form: ColumnSpec, rows: Iterable[Any]) -> bool:
     def source(numbering: Numbering | None) -> Iterable[Chunk]:
         dealt = numbering.rows(rows, form) if numbering else rows
         return chunks.of_rows(dealt, form, len(route.nodes), route.chunk_bytes)
 
-    _deal(route, own, source)
+    return _deal(route, own, source)
 
 
 class _Unwanted(Exception):
     """The run is over, or the task has been cut off."""
 
 
-def _deal(route: Route, own: task.Task, source: Callable[[Numbering | None], Iterable[Chunk]]) -> None:
-    """Returns when the nodes have accepted every row, or want no more."""
+def _deal(route: Route, own: task.Task, source: Callable[[Numbering | None], Iterable[Chunk]]) -> bool:
+    """True when the nodes have accepted every row, and False as soon as they want no more."""
     libc.reuse_freed_memory()
     with ExitStack() as stack:
         coordinator = stack.enter_context(
             Manager(route.coordinator, route.key, route.heartbeat_timeout)
         ).proxy(calls.Dealing)
         if (terms := coordinator.begin(own.run, own.partition)) is None:
-            return
+            return False
 
         def report(mark: PartitionDigest, changed: bool) -> None:
             if own.is_cut_off() or not coordinator.see(own.run, own.partition, mark, changed):
@@ -98,9 +142,9 @@ def _deal(route: Route, own: task.Task, source: Callable[[Numbering | None], Ite
         numbering = Numbering(terms, own.partition, report) if terms.numbered else None
         nodes = [stack.enter_context(_connect(route, rank)) for rank in range(len(route.nodes))]
         try:
-            _Dealer(coordinator, nodes, own).deal(source(numbering), numbering)
+            return _Dealer(coordinator, nodes, own).deal(source(numbering), numbering)
         except _Unwanted:
-            return
+            return False
         except DataError as error:
             if not own.is_cut_off():
                 coordinator.feeder_failed(
@@ -128,12 +172,13 @@ class _Dealer:
         self._room_at: list[calls.JoinReply | None] = [None] * len(nodes)
         self._rows, self._fresh_until, self._is_exact = 0, 0.0, True
 
-    def deal(self, source: Iterable[Chunk], numbering: Numbering | None) -> None:
+    def deal(self, source: Iterable[Chunk], numbering: Numbering | None) -> bool:
         for chunk in source:
             if not self._deal_chunk(chunk, numbering):
-                return
+                return False
             del chunk  # Before the next one is made.
         self._coordinator.finish(self._task.run)
+        return True
 
     def _deal_chunk(self, chunk: Chunk, numbering: Numbering | None) -> bool:
         """Whether the run wants more."""

@@ -8,17 +8,20 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
 
-from tfos_feed._core.failures import Failure
 from tfos_feed._spark.files import Storage
 from tfos_feed._spark.inputs import Rows, Stream
-from tfos_feed.errors import DataError
 
 if TYPE_CHECKING:
-    from pyspark import RDD, Broadcast
-    from pyspark.sql import Column, DataFrame, SparkSession
+    from pyspark import Broadcast
+    from pyspark.sql import Column, DataFrame, Row, SparkSession
+    from pyspark.sql.types import StructType
 
+    from tfos_feed._spark.ports import Port
+
+T = TypeVar("T")
+File = tuple[str, bytes]  # Its path and its content.
 Scope = object  # A thread's scheduler pool and job group, which apply to the jobs that we start for it.
 
 
@@ -35,17 +38,12 @@ class Deployment:
     gpus_per_executor: int  # These two are 0 where Spark does not hand GPUs out.
     gpus_per_task: int
     environment: Mapping[str, str] = field(repr=False)  # Of the executors.
-    default_fs: str
-
-
-class DriverHosts(NamedTuple):
-    bound: str = "127.0.0.1"  # To listen on.
-    given: str = "127.0.0.1"  # To the executors.
 
 
 class SlotUse(NamedTuple):
     starved_stages: set[int]  # Of anyone's jobs: they have tasks to run, and none is running.
     own_tasks: int  # That are running.
+    is_a_guess: bool = False  # There may be no such stage.
 
 
 class Jobs(Protocol):
@@ -65,12 +63,10 @@ class Jobs(Protocol):
     def fail_a_task(self, cause: str) -> None:
         """Runs one that raises this."""
 
-    def failure_of(self, error: Exception) -> Failure:
-        """What a job's error means for the cluster."""
-
 
 class Executors(Protocol):
-    def live(self) -> int: ...
+    def live(self) -> int | None:
+        """None where Spark does not tell."""
 
     def asked_for(self) -> int:
         """How many the application has asked for, or may ask for, as far as its settings tell."""
@@ -89,6 +85,20 @@ class Tasks(Protocol):
 
     def release(self) -> None:
         """Spark may take their executors away again."""
+
+
+class Shared(Protocol):
+    """Sent to each executor once, however many tasks have this."""
+
+    @property
+    def value(self) -> Any: ...
+
+
+class WholeFiles(Protocol):
+    def collect(self, function: Callable[[File], T]) -> list[T]:
+        """What it gives for each file, in a task."""
+
+    def frame(self, rows: Callable[[File], Iterable[list[Any]]], schema: StructType) -> DataFrame: ...
 
 
 class Engine(Protocol):
@@ -110,20 +120,20 @@ class Engine(Protocol):
 
     # Starting nodes.
 
-    def driver_hosts(self) -> DriverHosts: ...
+    def open_port(self, keep_warm: float = 0) -> Port:
+        """Its lifeline, if it has one, lasts so many seconds longer than the port."""
 
     def tasks(
         self, count: int, function: Callable[[Any], Iterable[Any]], keep_executors: bool = False
     ) -> Tasks: ...
 
-    def broadcast(self, value: object) -> Broadcast[Any]:
-        """Its `value` can be read in a task."""
+    def broadcast(self, value: object) -> Shared: ...
 
     def take_broadcasts(self) -> dict[int, Broadcast[Any]]:
         """Those that have been pickled since the last call, by id."""
 
     def files_folder(self) -> str | None:
-        """Where the driver has the files that were shipped with the application."""
+        """Where the driver has the files that were shipped with the application. ValueError if it can host no node."""
 
     def on_exit(self) -> Callable[[BaseException], None]:
         """A function that tells the cluster manager of the error that ends the driver, as the last thing."""
@@ -135,11 +145,13 @@ class Engine(Protocol):
 
     def stream(self, data: object, offsets_folder: str | None) -> Stream: ...
 
-    def matching_paths(self, patterns: str) -> list[str]:
-        """The full paths that globs stand for, with commas between them. A path that exists stands for itself."""
+    def collect_partitions(
+        self, frame: DataFrame, function: Callable[[int, Iterable[Row]], Iterable[T]]
+    ) -> list[T]:
+        """All that it yields, given each partition's number and rows."""
 
-    def whole_files(self, paths: list[str], total_bytes: int) -> RDD[Any]:
-        """An RDD of the path and content of each of these files, and of those in these folders at any depth."""
+    def whole_files(self, paths: list[str], total_bytes: int) -> WholeFiles:
+        """These files, and those in these folders at any depth."""
 
     def session(self) -> SparkSession:
         """The one that was given, or else the one that `df.write` would most likely use."""
@@ -149,6 +161,3 @@ class Engine(Protocol):
 
     def with_columns_as_before(self, frame: DataFrame, before: DataFrame) -> DataFrame:
         """`frame` starts with copies of the columns of `before`, which become those very columns again."""
-
-    def data_error_in(self, error: Exception) -> DataError | None:
-        """The one that a task has raised, if that is why its job has failed."""

@@ -1,23 +1,22 @@
 """Chooses the engine for what the user has given."""
 
-from typing import TYPE_CHECKING
+import contextlib
+from typing import TYPE_CHECKING, cast
 
 from tfos_feed._spark.classic.engine import ClassicEngine
 from tfos_feed._spark.engine import Engine
 from tfos_feed._spark.files import Storage
 
 if TYPE_CHECKING:
-    from pyspark.sql import DataFrame
+    from pyspark.sql import DataFrame, SparkSession
 
 
 def engine_for(sc: object) -> Engine:
     """`sc` is a SparkContext or a SparkSession."""
     if type(sc).__module__.startswith("pyspark.sql.connect"):
-        raise TypeError(
-            "A Spark Connect session is not supported: the nodes have to reach the driver's own process, and "
-            "Connect has no SparkContext. Set spark.api.mode to classic, and build the session without .remote(), "
-            "--remote or SPARK_REMOTE."
-        )
+        from tfos_feed._spark.connect.engine import ConnectEngine
+
+        return ConnectEngine(cast("SparkSession", sc))
     return ClassicEngine(sc)
 
 
@@ -36,12 +35,20 @@ def engine_of(dataset: "DataFrame") -> Engine:
 
 
 def active_engine() -> Engine | None:
+    from pyspark.errors import PySparkRuntimeError
+    from pyspark.sql import SparkSession
+    from pyspark.sql.utils import is_remote
+
+    if is_remote():
+        with contextlib.suppress(PySparkRuntimeError):
+            return engine_for(SparkSession.active())
+        return None
     from pyspark import SparkContext
 
     return ClassicEngine(SparkContext._active_spark_context) if SparkContext._active_spark_context else None
 
 
 def active_storage() -> Storage:
-    """Spark's file systems if a context is running, and otherwise the local disk."""
+    """Spark's file systems if a session or a context is running, and otherwise the local disk."""
     engine = active_engine()
     return engine.storage if engine else Storage()

@@ -7,7 +7,10 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from tfos_feed._core.log import log
 from tfos_feed._wire.file_client import pieces_of
+
+LOCAL_FS = "file://"
 
 
 @dataclass(frozen=True)
@@ -68,6 +71,20 @@ def _local(path: str) -> str:
 class Storage:
     """Without an engine, there is only the driver's own disk."""
 
+    def __init__(self, is_in_a_container: bool = False) -> None:
+        """The argument is about Spark's driver."""
+        self._is_in_a_container = is_in_a_container
+        self._warned: set[str] = set()
+
+    @property
+    def default_fs(self) -> str:
+        return LOCAL_FS
+
+    @property
+    def working_dir(self) -> str:
+        """Where a relative path on the driver's own disk starts."""
+        return os.getcwd()
+
     @property
     def application_attempt(self) -> tuple[str, str] | None:
         """The application's id and its attempt's, where the cluster manager starts a failed driver again."""
@@ -78,6 +95,18 @@ class Storage:
         if "://" in uri and not uri.startswith("file:"):
             raise OSError(f"{uri}: without a Spark context, only local paths work")
         return LocalFiles(), "file:" + os.path.abspath(uri.removeprefix("file:").removeprefix("//"))
+
+    def glob(self, patterns: str) -> list[str]:
+        """The full paths that globs stand for, with commas between them, as Hadoop's input formats read them."""
+        raise OSError(f"{patterns}: without a Spark context, no glob works")
+
+    def matches(self, patterns: str) -> list[str]:
+        """As `glob`, but a path that exists stands for itself, whatever its characters."""
+        with contextlib.suppress(OSError):  # A list of paths may be no valid path.
+            files, path = self.resolve(patterns)
+            if files.stat(path):
+                return [path]
+        return self.glob(patterns)
 
     def walk(self, uri: str) -> list[tuple[str, Entry]]:
         """The file or folder itself, under the name "", and all that is in it, parents first."""
@@ -93,3 +122,10 @@ class Storage:
 
     def warn_if_lost_with_driver(self, path: str) -> None:
         """Of a full path that is about to be written to."""
+        if self._is_in_a_container and path.startswith("file:") and path not in self._warned:
+            self._warned.add(path)
+            log.warning(
+                "%s is on the driver's own disk, which in cluster deploy mode is lost with the driver's "
+                "container. Give a path on a shared file system.",
+                path,
+            )

@@ -11,6 +11,7 @@ from tfos_feed._core.messages import ColumnSpec, Name, Route
 
 if TYPE_CHECKING:
     from pyspark import RDD
+    from pyspark.sql import DataFrame
 
 
 class MicroBatches(Protocol):
@@ -30,10 +31,12 @@ class MicroBatches(Protocol):
 class FeedTask:
     route: Route
     form: ColumnSpec
+    pass_id: int
     run: int
     cancelled: threading.Event
     partitions_left: Callable[[int, int], list[int]]  # Of a run, given how many the input has.
     micro_batches: MicroBatches  # For a stream.
+    kept: dict[str, Any]  # The source's own, from one run to the next until every partition has been fed.
 
 
 class ScoringTask(NamedTuple):
@@ -57,8 +60,8 @@ class Source(Protocol):
 
 
 class Rows(Source, Protocol):
-    def scored(self, task: ScoringTask) -> RDD[Any]:
-        """A lazy RDD of the workers' results."""
+    def scored(self, task: ScoringTask) -> RDD[Any] | DataFrame:
+        """The workers' results: a lazy RDD, where the engine has those."""
 
 
 class Stream(Source, Protocol):
@@ -69,4 +72,5 @@ class Stream(Source, Protocol):
 
 
 def is_stream(data: object) -> bool:
-    return getattr(data, "isStreaming", False) is True or hasattr(data, "foreachRDD")
+    # A DataFrame may take any name for that of a column, so it is the type that is asked.
+    return getattr(data, "isStreaming", False) is True or hasattr(type(data), "foreachRDD")

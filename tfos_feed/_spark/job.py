@@ -8,6 +8,7 @@ from typing import Any
 
 from tfos_feed._core.failures import Failure
 from tfos_feed._spark.engine import Jobs, Scope
+from tfos_feed._spark.task_errors import failure_of
 
 # Feeders return at once when told to. Cancelling is for the tasks that have yet to start, and it is noisy.
 GRACE_SECONDS = 0.3
@@ -48,7 +49,7 @@ class Job:
             with self._jobs.tagged(scope, self.tag, f"tfos_feed: {description}"):
                 self.value = work(self)
         except Exception as error:
-            self.error, self.failure = error, self._jobs.failure_of(error)
+            self.error, self.failure = error, failure_of(error)
             with contextlib.suppress(Exception):  # Py4J asks the JVM for the text, and that may be gone.
                 self.error_text = str(error)
         with self._changed:

@@ -6,23 +6,20 @@ import contextlib
 import secrets
 from collections.abc import Collection
 from functools import partial
-from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
 from pyspark.sql import DataFrame, types
 
 from tfos_feed._core import listing
 from tfos_feed._core.log import log
-from tfos_feed._driver.listening import listen
+from tfos_feed._driver.listening import Listening
 from tfos_feed._driver.storage.file_server import FileServer
 from tfos_feed._driver.storage.publication import SUCCESS, Publication, Upload
-from tfos_feed._spark.engine import Engine
+from tfos_feed._spark.engine import Engine, WholeFiles
 from tfos_feed._spark.engines import engine_for
+from tfos_feed._spark.task_errors import data_error_in
 from tfos_feed._tfrecords import examples, tasks
 from tfos_feed.errors import DataError
-
-if TYPE_CHECKING:
-    from pyspark import RDD
 
 
 def save(df: DataFrame, output_dir: str, compression: str | None) -> None:
@@ -42,14 +39,14 @@ def save(df: DataFrame, output_dir: str, compression: str | None) -> None:
             "A tf.train.Example has only 32-bit floats, so the columns %s are rounded to those.", doubles
         )
     with contextlib.closing(Publication(storage, target)) as publication:
-        server, address = listen(engine.driver_hosts(), key, FileServer(storage, Upload))
-        place = tasks.Destination(publication.scratch, address, key, bool(compression))
+        port = engine.open_port()
+        place = tasks.Destination(publication.scratch, port.address, key, bool(compression))
         try:
-            with server:
+            with Listening(port, key, FileServer(storage, Upload)):
                 # Only the attempts that Spark counts as the successful ones are taken.
-                written = dict(df.rdd.mapPartitionsWithIndex(partial(tasks.write, place, encode)).collect())
+                written = dict(engine.collect_partitions(df, partial(tasks.write, place, encode)))
         except Exception as error:
-            data_error = engine.data_error_in(error)
+            data_error = data_error_in(error)
             if data_error:
                 raise data_error from None
             raise
@@ -73,15 +70,12 @@ def load(
     kinds = {field.name: field.dataType.simpleString() for field in schema.fields}
     if wrong := [name for name in binary_features if name not in kinds or "string" in kinds[name]]:
         raise DataError(f"binary_features names {wrong}, and the features are {kinds}.")
-    rows = files.flatMap(partial(tasks.rows, examples.decoder(schema)))
-    return session.createDataFrame(rows, schema, verifySchema=False)
+    return files.frame(partial(tasks.rows, examples.decoder(schema)), schema)
 
 
-def _files(engine: Engine, patterns: str, recursive: bool) -> RDD[Any]:
+def _files(engine: Engine, patterns: str, recursive: bool) -> WholeFiles:
     storage = engine.storage
-    roots = [
-        root for root in engine.matching_paths(patterns) if not listing.is_hidden(root.rpartition("/")[2])
-    ]
+    roots = [root for root in storage.matches(patterns) if not listing.is_hidden(root.rpartition("/")[2])]
     total = sum(
         listing.input_bytes(root, ((path, e.is_folder, e.size) for path, e in storage.walk(root)), recursive)
         for root in roots
@@ -91,9 +85,9 @@ def _files(engine: Engine, patterns: str, recursive: bool) -> RDD[Any]:
     return engine.whole_files(roots, total)
 
 
-def _surveyed(files: RDD[Any], binary_features: Collection[str], place: object) -> types.StructType:
+def _surveyed(files: WholeFiles, binary_features: Collection[str], place: object) -> types.StructType:
     features: dict[str, examples.Feature] = {}
-    for seen in files.map(partial(tasks.survey, list(binary_features))).collect():
+    for seen in files.collect(partial(tasks.survey, list(binary_features))):
         if isinstance(seen, DataError):
             raise seen
         try:

@@ -229,6 +229,9 @@ class Passes(Remote, Protocol):
 class Dealing(Remote, Protocol):
     """For feeders. One whose connection closes between `begin` and `finish` is lost."""
 
+    def run_for(self, pass_id: int, partition: int) -> int | None:
+        """For a job that has a task for every partition. None if that one is not needed, and 0 during a pause."""
+
     def begin(self, run: int, partition: int) -> Terms | None:
         """None if the run wants no rows."""
 

@@ -11,7 +11,6 @@ ends all nodes when every worker has returned or there is a root cause.
 
 import dataclasses
 import math
-import os
 import secrets
 import threading
 from collections.abc import Callable
@@ -31,12 +30,13 @@ from tfos_feed._driver.coordinator.members import Members
 from tfos_feed._driver.coordinator.reports import Reports
 from tfos_feed._driver.coordinator.state import Node, Stage, State
 from tfos_feed._driver.coordinator.watchdog import Watchdog
-from tfos_feed._driver.listening import listen
+from tfos_feed._driver.listening import Listening
 from tfos_feed._driver.storage.checkpoints import Checkpoints
 from tfos_feed._driver.storage.file_server import FileServer
-from tfos_feed._spark.engine import DriverHosts, Jobs, Scope
+from tfos_feed._spark.engine import Jobs, Scope
 from tfos_feed._spark.files import Storage
 from tfos_feed._spark.job import Job
+from tfos_feed._spark.ports import Port
 from tfos_feed._wire import calls
 
 _TICK = 0.1
@@ -55,8 +55,9 @@ class Site:
     program: bytes
     storage: Storage
     checkpoints: Checkpoints
-    hosts: DriverHosts = DriverHosts()  # noqa: RUF009
-    default_fs: str = "file://"
+    open_port: Callable[[], Port]
+    default_fs: str
+    working_dir: str
     heartbeat_timeout: float = 60.0
     scope: Scope = None  # Of the thread that started the cluster.
 
@@ -86,7 +87,8 @@ class Coordinator(calls.Progress):
             Gathers(state),
             FileServer(site.storage),
         )
-        self._manager, self.address = listen(site.hosts, self.key, *services)
+        self.port = site.open_port()
+        self._manager, self.address = Listening(self.port, self.key, *services), self.port.address
         threading.Thread(target=self._monitor, name="tfos_feed monitor", daemon=True).start()
 
     def cluster_spec(self) -> dict[str, list[str]]:
@@ -135,7 +137,7 @@ class Coordinator(calls.Progress):
             workers=alone[1] if alone else options.workers,
             cluster_spec={} if alone else self.cluster_spec(),
             default_fs=site.default_fs,
-            working_dir=os.getcwd(),
+            working_dir=site.working_dir,
             attempt=self._attempt,
             fed=options.fed,
             queue_bytes=options.queue_bytes,
@@ -200,6 +202,11 @@ class Coordinator(calls.Progress):
             state.failures.insert(
                 0, Failure("stopped", "The Spark context was stopped while the cluster ran.")
             )
+        if self.port.problem and not any(failure.kind == "stopped" for failure in state.failures):
+            # Whatever else has been seen, such as nodes that are gone, is its effect.
+            state.failures[:] = [Failure("link", self.port.problem, when=now)]
+            state.cause = self.watchdog.blame(state.failures[0])
+            return True
         if state.failures:
             cause = failures.root_cause(state.failures, now)
             state.cause = cause and self.watchdog.blame(cause)

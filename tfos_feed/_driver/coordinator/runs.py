@@ -12,7 +12,7 @@ from tfos_feed._core.log import log
 from tfos_feed._core.messages import BEAT, PartitionDigest, Route, Terms
 from tfos_feed._core.passes import Pass, Schedule
 from tfos_feed._driver.coordinator.state import State
-from tfos_feed._spark.engine import Jobs
+from tfos_feed._spark.engine import Jobs, SlotUse
 from tfos_feed._spark.inputs import FeedTask, MicroBatches, Source
 from tfos_feed._spark.job import GRACE_SECONDS, Job
 from tfos_feed._wire import calls
@@ -57,6 +57,7 @@ class Runs(calls.Dealing):
         self._saved_micro_batch = saved_micro_batch
         self._state, self._spark, self._schedule = state, jobs, schedule
         self._jobs: dict[int, Job] = {}  # By pass.
+        self._kept: dict[int, dict[str, Any]] = {}  # For their sources.
         # Passes whose feeders wait for room while another job waits for their task slots.
         self._in_the_way: set[int] = set()
         self._dealing: dict[Caller, tuple[int, int]] = {}
@@ -83,6 +84,7 @@ class Runs(calls.Dealing):
             job = self._jobs[each.id]
             if job.done.is_set():
                 if self._state.record_outcome(job):
+                    del self._kept[each.id]
                     self._schedule.seal(each, now)
             elif each.id in self._in_the_way:
                 self._schedule.give_way(each, now)
@@ -90,6 +92,7 @@ class Runs(calls.Dealing):
             self._in_the_way.discard(pass_id)
             # The feeders of a pass that only pauses wait in `finish`, so there is no point in a grace.
             self._jobs.pop(pass_id).cancel(0 if pass_id in self._schedule.live else GRACE_SECONDS)
+        self._kept = {pass_id: kept for pass_id, kept in self._kept.items() if pass_id in self._schedule.live}
 
     def start(
         self, each: Pass, source: Source, route: Route, launch: Callable[[Callable[[Job], Any]], Job]
@@ -103,8 +106,11 @@ class Runs(calls.Dealing):
 
         form = dataclasses.replace(each.form, deal=None)  # One planned job serves every way of dealing.
         stream = _MicroBatches(state, schedule, each, self._saved_micro_batch)
+        kept = self._kept.setdefault(each.id, {})
         job = launch(
-            lambda job: source.feed(FeedTask(route, form, run, job.cancelled, partitions_left, stream))
+            lambda job: source.feed(
+                FeedTask(route, form, each.id, run, job.cancelled, partitions_left, stream, kept)
+            )
         )
         self._jobs[each.id] = job
         threading.Thread(target=self._watch, args=(each, job), name="tfos_feed run", daemon=True).start()
@@ -114,8 +120,10 @@ class Runs(calls.Dealing):
         while not job.done.wait(_LOOK_SECONDS):
             run, before = each.run, starved
             matters = self.held(each) or (run and run.giving_way)
-            starved, tasks = self._spark.slot_use(job.tag) if matters else (set(), 0)
+            starved, tasks, is_a_guess = self._spark.slot_use(job.tag) if matters else SlotUse(set(), 0)
             with self._state.changed:
+                if is_a_guess and self._are_deadlocked():
+                    starved = set()  # To spill would only put off the error that says so.
                 if self._jobs.get(each.id) is job:
                     if before & starved:
                         self._in_the_way.add(each.id)
@@ -124,7 +132,18 @@ class Runs(calls.Dealing):
                     if matters:
                         self._schedule.pause_if_drained(each, tasks - self._finishing[job])
 
+    def _are_deadlocked(self) -> bool:
+        """While feeders are held: some workers are out of rows, and the others wait for those."""
+        statuses = [node.worker for node in self._state.workers if not node.returned]
+        return any(each.starving for each in statuses) and all(
+            each.starving or each.in_collective for each in statuses
+        )
+
     # For feeders.
+
+    def run_for(self, pass_id: int, partition: int) -> int | None:
+        with self._state.changed:
+            return None if self._state.ending else self._schedule.run_for(pass_id, partition)
 
     def begin(self, run: int, partition: int) -> Terms | None:
         with self._state.changed:

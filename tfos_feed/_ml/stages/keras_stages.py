@@ -26,7 +26,7 @@ from tfos_feed._ml.stages.persistence import Saved
 from tfos_feed._ml.stages.watching import Watcher
 from tfos_feed._spark.columns import picked
 from tfos_feed._spark.engine import Engine
-from tfos_feed._spark.engines import engine_for, engine_of
+from tfos_feed._spark.engines import active_engine, engine_for, engine_of
 from tfos_feed.errors import ClusterError, DataError
 
 if TYPE_CHECKING:
@@ -54,7 +54,8 @@ class FittedStage(Model, keras_params.ModelParams, Saved):
 
     def export(self, path: str | os.PathLike[str]) -> None:
         """Writes the model as a SavedModel, for serving, to any file system of Spark's."""
-        self._contents.export(engine_for(SparkSession.builder.getOrCreate()), os.fspath(path))
+        engine = active_engine() or engine_for(SparkSession.builder.getOrCreate())
+        self._contents.export(engine, os.fspath(path))
 
     def _repr_html_(self) -> str:
         """The learning curves, and the report unless the model was loaded."""

@@ -115,8 +115,10 @@ class _Writer(MLWriter):
         self._stage = stage
 
     def save(self, path: str) -> None:
-        engine_for(self.sparkSession)  # It may be refused, and nothing is deleted then.
-        super().save(path)
+        if self.shouldOverwrite:  # Spark's own way needs a JVM in this process.
+            files, full = engine_for(self.sparkSession).storage.resolve(path)
+            files.delete(full)
+        self.saveImpl(path)
 
     def saveImpl(self, path: str) -> None:
         stage = self._stage
@@ -133,8 +135,9 @@ class _Writer(MLWriter):
             name: value for name, value in more.items() if value
         }
         stored = {name: _encode(value) for name, value in fields.items()}
+        spark: Any = self.sc if pyspark.__version__.startswith("3.") else self.sparkSession
         DefaultParamsWriter.saveMetadata(
-            stage, path, self.sc, {"tfosFeed": {"format": stage._format, **stored}}, plain
+            stage, path, spark, {"tfosFeed": {"format": stage._format, **stored}}, plain
         )
 
 

@@ -56,9 +56,8 @@ def fork(setup: Setup, folder: str, environment: dict[str, str], descriptors: li
         with contextlib.suppress(OSError, psutil.Error):
             if listener := _listen(choice.address):
                 with listener:
-                    _start(
-                        choice, Start(key, listener.fileno(), seconds, setup.executor_pid, setup.spark_files)
-                    )
+                    ends_with = setup.executor_pid, setup.spark_files, settings.lifeline
+                    _start(choice, Start(key, listener.fileno(), seconds, *ends_with))
             channel = Channel.connect(choice.address, key, _IMPORT_SECONDS)
             return _ask(channel, Request(seconds, folder, choice.own), descriptors)
         if listener:

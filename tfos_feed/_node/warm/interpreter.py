@@ -14,6 +14,7 @@ from dataclasses import dataclass, field
 
 import psutil
 
+from tfos_feed._core.messages import Lifeline
 from tfos_feed._host import keras_setup, libc
 from tfos_feed._node.warm import warden
 from tfos_feed._node.warm.protocol import NAME, Request
@@ -34,6 +35,7 @@ class Start:
     seconds: float
     executor_pid: int
     spark_files: str  # Spark deletes this folder with the session, also where the JVM goes on.
+    lifeline: Lifeline | None
 
 
 def main() -> None:
@@ -43,11 +45,14 @@ def main() -> None:
             os.dup2(nothing.fileno(), stream.fileno())
     start: Start = pickle.load(sys.stdin.buffer)
     executor, listener = psutil.Process(start.executor_pid), socket.socket(fileno=start.listener)
+    session = start.lifeline and Channel.connect(
+        start.lifeline.address, start.lifeline.key, HANDSHAKE_SECONDS
+    )
     _make_room(family=sys.argv.pop())
     sources = _import()
     may_fork = not _has_opened_a_gpu()  # A fork could not use it. We then stay only to say so at once.
     seconds, last_used = start.seconds, time.monotonic()
-    while _lives(executor) and os.path.isdir(start.spark_files):
+    while _lives(executor) and os.path.isdir(start.spark_files) and not (session and session.has_input()):
         is_busy = _has_wardens()
         if is_busy:
             last_used = time.monotonic()
@@ -61,6 +66,8 @@ def main() -> None:
                 seconds, last_used = request.seconds, time.monotonic()
                 if may_fork and os.fork() == 0:
                     listener.close()
+                    if session:
+                        session.close()
                     warden.run(channel, request)
         elif not is_busy and time.monotonic() - last_used > seconds:
             break

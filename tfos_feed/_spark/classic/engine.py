@@ -5,21 +5,22 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
+from tfos_feed._spark import ports
 from tfos_feed._spark.classic import attributes, context, sources, streams, yarn
 from tfos_feed._spark.classic.executors import ClassicExecutors
-from tfos_feed._spark.classic.files import HadoopStorage
-from tfos_feed._spark.classic.jobs import ClassicJobs, raised_in_a_task
-from tfos_feed._spark.engine import Deployment, DriverHosts, Engine, Executors, Jobs, Tasks
+from tfos_feed._spark.classic.files import BinaryFiles, ClassicStorage
+from tfos_feed._spark.classic.jobs import ClassicJobs
+from tfos_feed._spark.engine import Deployment, Engine, Executors, Jobs, Shared, Tasks, WholeFiles
+from tfos_feed._spark.files import Storage
 from tfos_feed._spark.inputs import Rows, Stream
-from tfos_feed.errors import DataError
 
 if TYPE_CHECKING:
     from pyspark import RDD, Broadcast
-    from pyspark.sql import Column, DataFrame, SparkSession
+    from pyspark.sql import Column, DataFrame, Row, SparkSession
 
-_SPLIT_BYTES = 128 << 20
+T = TypeVar("T")
 
 
 class _Tasks(Tasks):
@@ -39,6 +40,7 @@ class ClassicEngine(Engine):
     def __init__(self, sc: object) -> None:
         """`sc` is a SparkContext or a SparkSession."""
         self._sc, self._session = context.context_of(sc), context.session_of(sc)
+        self._settings = context.settings_of(self._sc)
 
     @property
     def application(self) -> object:
@@ -46,7 +48,7 @@ class ClassicEngine(Engine):
 
     @functools.cached_property
     def deployment(self) -> Deployment:
-        return context.deployment(self._sc, self._session)
+        return self._settings.deployment(dict(self._sc.environment))
 
     @functools.cached_property
     def jobs(self) -> Jobs:
@@ -57,11 +59,11 @@ class ClassicEngine(Engine):
         return ClassicExecutors(self._sc)
 
     @functools.cached_property
-    def storage(self) -> HadoopStorage:
-        return HadoopStorage(self._sc, self._session)
+    def storage(self) -> Storage:
+        return ClassicStorage(self._sc, self._session)
 
-    def driver_hosts(self) -> DriverHosts:
-        return context.driver_hosts(self._sc)
+    def open_port(self, keep_warm: float = 0) -> ports.Port:
+        return ports.on_sparks_driver(self._settings, ports.Wish.from_environment())
 
     def tasks(
         self, count: int, function: Callable[[Any], Iterable[Any]], keep_executors: bool = False
@@ -70,7 +72,7 @@ class ClassicEngine(Engine):
         # Spark does not release an executor that holds a cached block.
         return _Tasks(rdd.persist() if keep_executors and self.deployment.is_dynamic else rdd)
 
-    def broadcast(self, value: object) -> Broadcast[Any]:
+    def broadcast(self, value: object) -> Shared:
         return self._sc.broadcast(value)
 
     def take_broadcasts(self) -> dict[int, Broadcast[Any]]:
@@ -84,7 +86,7 @@ class ClassicEngine(Engine):
         return SparkFiles.getRootDirectory()
 
     def on_exit(self) -> Callable[[BaseException], None]:
-        has_a_master = self._sc.master == "yarn" and context.driver_is_in_a_container(self._sc)
+        has_a_master = self._sc.master == "yarn" and self._settings.driver_is_in_a_container
         return functools.partial(yarn.fail_the_attempt, self._sc._jvm) if has_a_master else lambda error: None
 
     def rows(self, data: object, argument: str) -> Rows:
@@ -93,13 +95,13 @@ class ClassicEngine(Engine):
     def stream(self, data: object, offsets_folder: str | None) -> Stream:
         return streams.of(data, offsets_folder)
 
-    def matching_paths(self, patterns: str) -> list[str]:
-        return self.storage.matches(patterns)
+    def collect_partitions(
+        self, frame: DataFrame, function: Callable[[int, Iterable[Row]], Iterable[T]]
+    ) -> list[T]:
+        return frame.rdd.mapPartitionsWithIndex(function).collect()
 
-    def whole_files(self, paths: list[str], total_bytes: int) -> RDD[Any]:
-        return self.storage.whole_files(
-            paths, min(total_bytes // self._sc.defaultParallelism + 1, _SPLIT_BYTES)
-        )
+    def whole_files(self, paths: list[str], total_bytes: int) -> WholeFiles:
+        return BinaryFiles(self.session(), paths, total_bytes)
 
     def session(self) -> SparkSession:
         from pyspark.sql import SparkSession
@@ -112,7 +114,3 @@ class ClassicEngine(Engine):
 
     def with_columns_as_before(self, frame: DataFrame, before: DataFrame) -> DataFrame:
         return attributes.as_before(frame, before)
-
-    def data_error_in(self, error: Exception) -> DataError | None:
-        message = raised_in_a_task(error, "tfos_feed.errors.DataError")
-        return None if message is None else DataError(message)

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import re
-import sys
 from typing import TYPE_CHECKING
 
 from tfos_feed._spark.classic import context
@@ -15,27 +13,15 @@ if TYPE_CHECKING:
 
 class ClassicExecutors(Executors):
     def __init__(self, sc: SparkContext) -> None:
-        self._sc = sc
+        self._sc, self._settings = sc, context.settings_of(sc)
 
     def live(self) -> int:
-        if context.has_one_jvm(self._sc):
+        if self._settings.has_one_jvm:
             return 1
         return len(self._sc._jsc.sc().statusTracker().getExecutorInfos()) - 1  # The driver is among them.
 
     def asked_for(self) -> int:
-        sc = self._sc
-        if local_cluster := re.match(r"local-cluster\[\s*(\d+)", context.master_of(sc)):
-            return int(local_cluster[1])
-        if context.has_one_jvm(sc):
-            return 1
-        most, each = context.setting(sc, "spark.cores.max"), context.setting(sc, "spark.executor.cores")
-        by_cores = max(int(most) // int(each), 1) if most and each else None
-        if context.is_dynamic(sc):
-            limit = int(context.setting(sc, "spark.dynamicAllocation.maxExecutors") or sys.maxsize)
-            return min(limit, by_cores or limit)
-        if context.master_of(sc).startswith("spark://"):
-            return by_cores or 1
-        return int(context.setting(sc, "spark.executor.instances") or 2)
+        return self._settings.executors_asked_for
 
     def task_slots(self) -> int:
         scala = self._sc._jsc.sc()
@@ -49,7 +35,7 @@ class ClassicExecutors(Executors):
         return max(planned, -(-self.task_slots() // max(self.live(), 1)))
 
     def gpus(self) -> dict[str, tuple[str, ...]]:
-        if not context.gpus_of(self._sc, "executor"):
+        if not self._settings.gpus_of("executor"):
             return {}
         backend = self._sc._jsc.sc().schedulerBackend()
         ids = backend.getExecutorIds().mkString(",").split(",")

@@ -1,173 +1,51 @@
-"""Any file system that Spark can use, through the driver's Hadoop FileSystem and its credentials."""
+"""Files, through the driver's own JVM and its credentials."""
 
 from __future__ import annotations
 
-import contextlib
-import re
-import tempfile
-from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import TYPE_CHECKING, Any, TypeVar
 
-from tfos_feed._core.log import log
-from tfos_feed._spark.classic import context as spark
-from tfos_feed._spark.files import ChecksumError, Entry, LocalFiles, Storage
-from tfos_feed._wire.file_client import PIECE
+from tfos_feed._spark.classic import context
+from tfos_feed._spark.engine import File, WholeFiles
+from tfos_feed._spark.hadoop import HadoopStorage, literal
 
 if TYPE_CHECKING:
-    from py4j.java_gateway import JavaObject
-    from pyspark import RDD, SparkContext
-    from pyspark.sql import SparkSession
+    from pyspark import SparkContext
+    from pyspark.sql import DataFrame, SparkSession
+    from pyspark.sql.types import StructType
+
+T = TypeVar("T")
+
+_SPLIT_BYTES = 128 << 20
 
 
-class HadoopFiles(LocalFiles):
-    """Bytes pass to and from the JVM through a scratch file, as Py4J would send them as text."""
-
-    def __init__(self, sc: SparkContext, filesystem: JavaObject) -> None:
-        self._jvm, self._fs, self._scratch = spark.jvm_of(sc), filesystem, sc._temp_dir
-        self._path = spark.jvm_of(sc).org.apache.hadoop.fs.Path
-        self._copy = spark.jvm_of(sc).org.apache.commons.io.IOUtils.copyLarge
-
-    def stat(self, path: str) -> Entry | None:
-        with _as_os_error(path):
-            return (
-                _entry(self._fs.getFileStatus(self._path(path)))
-                if self._fs.exists(self._path(path))
-                else None
-            )
-
-    def list(self, path: str) -> list[Entry]:
-        with _as_os_error(path):
-            return sorted(map(_entry, self._fs.listStatus(self._path(path))), key=lambda entry: entry.name)
-
-    def make_folder(self, path: str) -> None:
-        with _as_os_error(path):
-            if not self._fs.mkdirs(self._path(path)):
-                raise OSError(f"cannot make the folder {path}")
-
-    def delete(self, path: str) -> None:
-        with _as_os_error(path):
-            if not self._fs.delete(self._path(path), True) and self._fs.exists(self._path(path)):
-                raise OSError(f"cannot delete {path}")
-
-    def rename(self, source: str, target: str) -> None:
-        with _as_os_error(target):
-            if not self._fs.rename(self._path(source), self._path(target)):
-                raise OSError(f"cannot rename {source} to {target}")
-
-    @contextlib.contextmanager
-    def writer(self, path: str) -> Iterator[Callable[[Any], object]]:
-        def write(data: Any) -> None:
-            with tempfile.NamedTemporaryFile(dir=self._scratch) as piece, _as_os_error(path):
-                piece.write(data)
-                piece.flush()
-                with contextlib.closing(self._jvm.java.io.FileInputStream(piece.name)) as source:
-                    self._copy(source, stream)
-
-        with _as_os_error(path), contextlib.closing(self._fs.create(self._path(path), True)) as stream:
-            yield write
-
-    def read(self, path: str) -> Iterator[bytes]:
-        with _as_os_error(path), contextlib.closing(self._fs.open(self._path(path))) as stream:
-            while True:
-                with tempfile.NamedTemporaryFile(dir=self._scratch) as piece:
-                    with contextlib.closing(self._jvm.java.io.FileOutputStream(piece.name)) as target:
-                        self._copy(stream, target, 0, PIECE)
-                    data = piece.read()
-                if not data:
-                    return
-                yield data
-
-
-def _entry(status: JavaObject) -> Entry:
-    return Entry(
-        status.getPath().getName(), status.isDirectory(), status.getLen(), status.getModificationTime()
-    )
-
-
-_MOST_CAUSES = 12
-_JAVA_ERRORS: dict[str, type[OSError]] = {
-    "java.io.FileNotFoundException": FileNotFoundError,
-    "org.apache.hadoop.fs.ChecksumException": ChecksumError,
-}
-
-
-@contextlib.contextmanager
-def _as_os_error(path: str) -> Iterator[None]:
-    from py4j.protocol import Py4JError
-    from pyspark.errors import PySparkException
-
-    try:
-        yield
-    except (Py4JError, PySparkException) as error:
-        text, *causes = _chain(error)
-        kind = next((kind for name, kind in _JAVA_ERRORS.items() if text.startswith(name)), OSError)
-        # Hadoop's local files call it "not found" whenever one cannot be opened.
-        if kind is FileNotFoundError and re.search(r"\((?!No such file)[A-Z][^()]*\)$", text):
-            kind = OSError
-        raise kind("; caused by ".join([f"{path}: {text}", *causes])) from None
-
-
-def _chain(error: Exception) -> list[str]:
-    """Java's exception and its causes, but for those whose words the ones before have quoted."""
-    java, texts = getattr(error, "java_exception", None) or getattr(error, "_origin", None), list[str]()
-    for _ in range(_MOST_CAUSES):
-        if java is None:
-            break
-        # A remote exception's message has the server's stack in it.
-        text = re.sub(r"\s*\n\s+at .*", "", java.toString(), flags=re.DOTALL)
-        texts += [] if any(text in each for each in texts) else [text]
-        java = java.getCause()
-    return texts or [str(error)]
-
-
-class HadoopStorage(Storage):
+class ClassicStorage(HadoopStorage):
     def __init__(self, sc: SparkContext, session: SparkSession | None) -> None:
-        self._sc, self._session = sc, session
-        self._warned: set[str] = set()
+        settings, in_a_container = (
+            partial(context.hadoop_settings, sc, session),
+            context.settings_of(sc).driver_is_in_a_container,
+        )
+        super().__init__(context.jvm_of(sc), settings, sc._temp_dir, in_a_container)
+        self._sc = sc
 
     @property
     def application_attempt(self) -> tuple[str, str] | None:
         attempt = self._sc._jsc.sc().applicationAttemptId()
         return (str(self._sc.applicationId), str(attempt.get())) if attempt.isDefined() else None
 
-    def resolve(self, uri: str) -> tuple[LocalFiles, str]:
-        with _as_os_error(uri):
-            path = spark.jvm_of(self._sc).org.apache.hadoop.fs.Path(uri)
-            filesystem = path.getFileSystem(spark.hadoop_settings(self._sc, self._session))
-            full = str(filesystem.makeQualified(path).toString())
-        return LocalFiles() if full.startswith("file:") else HadoopFiles(self._sc, filesystem), full
 
-    def matches(self, patterns: str) -> list[str]:
-        """The full paths that globs stand for, with commas between them, as Hadoop's input formats read them.
+class BinaryFiles(WholeFiles):
+    """`sc.binaryFiles` at any depth, under the session's settings."""
 
-        A path that exists stands for itself, whatever its characters.
-        """
-        with contextlib.suppress(OSError):  # A list of paths may be no valid path.
-            files, path = self.resolve(patterns)
-            if files.stat(path):
-                return [path]
-        hadoop, settings = (
-            spark.jvm_of(self._sc).org.apache.hadoop,
-            spark.hadoop_settings(self._sc, self._session),
-        )
-        found: list[str] = []
-        with _as_os_error(patterns):
-            job = hadoop.mapred.JobConf(settings)
-            hadoop.mapred.FileInputFormat.setInputPaths(job, patterns)
-            for pattern in hadoop.mapred.FileInputFormat.getInputPaths(job):
-                if not (statuses := pattern.getFileSystem(settings).globStatus(pattern)):
-                    raise FileNotFoundError(f"There is no file or folder {pattern.toString()}.")
-                found += [str(status.getPath().toString()) for status in statuses]
-        return found
-
-    def whole_files(self, paths: list[str], split_bytes: int) -> RDD[Any]:
-        """`sc.binaryFiles` of these files and folders at any depth, under the session's settings."""
+    def __init__(self, session: SparkSession, paths: list[str], total_bytes: int) -> None:
         from pyspark import RDD
         from pyspark.serializers import NoOpSerializer, PairDeserializer, UTF8Deserializer
 
-        jvm, settings = spark.jvm_of(self._sc), spark.hadoop_settings(self._sc, self._session)
-        literal = (re.sub(r"([][{}*?\\])", r"\\\1", path) for path in paths)
-        escaped = map(jvm.org.apache.hadoop.util.StringUtils.escapeString, literal)
+        self._session, sc = session, session.sparkContext
+        jvm, settings = context.jvm_of(sc), context.hadoop_settings(sc, session)
+        escaped = map(jvm.org.apache.hadoop.util.StringUtils.escapeString, map(literal, paths))
+        split_bytes = min(total_bytes // sc.defaultParallelism + 1, _SPLIT_BYTES)
         settings.set("mapreduce.input.fileinputformat.inputdir", ",".join(escaped))
         settings.set("mapreduce.input.fileinputformat.input.dir.recursive", "true")
         settings.set("mapreduce.input.fileinputformat.split.maxsize", str(split_bytes))
@@ -176,15 +54,11 @@ class HadoopStorage(Storage):
             "java.lang.String",
             "org.apache.spark.input.PortableDataStream",
         )
-        files = self._sc._jsc.newAPIHadoopRDD(settings, *map(jvm.java.lang.Class.forName, names))
-        return RDD(files, self._sc, PairDeserializer(UTF8Deserializer(), NoOpSerializer()))
+        files = sc._jsc.newAPIHadoopRDD(settings, *map(jvm.java.lang.Class.forName, names))
+        self._files: RDD[File] = RDD(files, sc, PairDeserializer(UTF8Deserializer(), NoOpSerializer()))
 
-    def warn_if_lost_with_driver(self, path: str) -> None:
-        if path.startswith("file:") and path not in self._warned:
-            self._warned.add(path)
-            if spark.driver_is_in_a_container(self._sc):
-                log.warning(
-                    "%s is on the driver's own disk, which in cluster deploy mode is lost with the driver's "
-                    "container. Give a path on a shared file system.",
-                    path,
-                )
+    def collect(self, function: Callable[[File], T]) -> list[T]:
+        return self._files.map(function).collect()
+
+    def frame(self, rows: Callable[[File], Iterable[list[Any]]], schema: StructType) -> DataFrame:
+        return self._session.createDataFrame(self._files.flatMap(rows), schema, verifySchema=False)

@@ -1,16 +1,13 @@
-"""Our jobs on a SparkContext: their tags, their task slots, and what their errors mean."""
+"""Our jobs on a SparkContext: their tags and their task slots."""
 
 from __future__ import annotations
 
 import contextlib
-import re
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from tfos_feed._core.failures import Failure
 from tfos_feed._spark.classic.pinning import own_jvm_thread
 from tfos_feed._spark.engine import Jobs, Scope, SlotUse
-from tfos_feed.errors import DataError
 
 if TYPE_CHECKING:
     from py4j.java_gateway import JavaObject
@@ -55,22 +52,6 @@ class ClassicJobs(Jobs):
         from tfos_feed._feeder.training import fail_with
 
         self._sc.parallelize([cause], 1).foreach(fail_with)
-
-    def failure_of(self, error: Exception) -> Failure:
-        if isinstance(error, DataError):
-            return Failure("data", str(error))
-        broken = raised_in_a_task(error, "tfos_feed._wire.transport.LinkError")
-        if broken is not None:
-            return Failure("link", f"A feed task could not reach the cluster: {broken}.", original=error)
-        return Failure("spark", "A Spark job failed.", original=error)
-
-
-def raised_in_a_task(error: Exception, kind: str) -> str | None:
-    """The message of an exception of that class. Spark keeps only the text of what a task has raised."""
-    with contextlib.suppress(Exception):  # Py4J asks the JVM for the text, and that may be gone.
-        found = re.search(rf"^{re.escape(kind)}: (.*)", str(error), re.MULTILINE)
-        return found[1] if found else None
-    return None
 
 
 def _tags_of(stage: JavaObject) -> str:

@@ -1,0 +1,77 @@
+"""The results of `cluster.inference` as a DataFrame. Only they can tell its type, so all rows are scored first."""
+
+from __future__ import annotations
+
+import pickle
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pyarrow as pa
+from pyspark.sql.pandas.types import from_arrow_schema
+
+from tfos_feed._feeder.inference import open_results
+from tfos_feed._spark.connect import shipping
+from tfos_feed._spark.task_errors import data_error_in
+from tfos_feed.errors import DataError
+
+if TYPE_CHECKING:
+    from pyspark.sql import DataFrame
+
+Batches = Iterable[pa.RecordBatch]
+
+_COLUMN = "result"
+_NO_COLUMN = (
+    "Over Spark Connect, results become a column, and these have no one type: {}. Give batch_results numbers, "
+    "strings, bytes or arrays, or tuples or dicts of those."
+)
+
+
+def as_frame(rows: DataFrame, score: Callable[[Batches], Batches]) -> DataFrame:
+    scoring = shipping.sealed(rows.sparkSession, partial(_scored, score))
+    chunks = shipping.pinned(rows.mapInArrow(scoring, "kind binary, results binary"))
+    try:
+        kinds = {bytes(row.kind) for row in chunks.select("kind").collect()}
+    except Exception as error:
+        data_error = data_error_in(error)
+        if data_error:
+            raise data_error from None
+        raise
+    seen = [pa.schema({_COLUMN: kind}) for kind in (pa.null(), *map(pickle.loads, sorted(kinds)))]
+    try:
+        unified = pa.unify_schemas(seen, promote_options="permissive")
+        schema = from_arrow_schema(unified, prefer_timestamp_ntz=True)
+    except (pa.ArrowException, TypeError) as error:
+        raise DataError(_NO_COLUMN.format(error)) from None
+    return chunks.select("results").mapInArrow(partial(_column, unified), schema)
+
+
+def plain(value: Any) -> Any:
+    """As Spark would see it: a tuple is a struct of `_1`, `_2` and so on, unless its fields have names."""
+    if isinstance(value, np.ndarray | np.generic):
+        return value.tolist()
+    if isinstance(value, tuple):
+        numbered = (f"_{number + 1}" for number in range(len(value)))
+        names = getattr(value, "__fields__", None) or getattr(value, "_fields", numbered)
+        value = dict(zip(names, value, strict=True))
+    if isinstance(value, Mapping):
+        return {str(name): plain(each) for name, each in value.items()}
+    return list(map(plain, value)) if isinstance(value, list) else value
+
+
+def _scored(score: Callable[[Batches], Batches], batches: Batches) -> Iterator[pa.RecordBatch]:
+    """A row for each chunk."""
+    for scored in score(batches):
+        results = plain(open_results(scored.column(0).to_pylist()))
+        try:
+            kind = pa.array(results).type
+        except (pa.ArrowException, OverflowError) as error:
+            raise DataError(_NO_COLUMN.format(error)) from None
+        yield pa.record_batch({"kind": [pickle.dumps(kind)], "results": [pickle.dumps(results)]})
+
+
+def _column(schema: pa.Schema, batches: Batches) -> Iterator[pa.RecordBatch]:
+    for batch in batches:
+        for chunk in batch.column(0):
+            yield pa.record_batch([pa.array(pickle.loads(chunk.as_py()), schema.types[0])], schema=schema)
