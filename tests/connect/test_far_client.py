@@ -52,10 +52,15 @@ def test_a_client_that_executors_cannot_reach(tmp_path_factory, no_leaks):
             chosen,
             "--basetemp",
             folder / "tests",
-            "--durations=0",
+            "--log-level=DEBUG",
+            "-rfEP",
+            "--tb=short",
+            "--timeout=150",
+            "-x",
         ]
         done = programs.run(
             [*laptop, sys.executable, "-m", "pytest", *options], programs.ROOT, timeout=800, **environment
         )
-    print(done.stdout)
+    print(done.stdout[-200:])
+    assert "reached through Spark" in done.stdout and "reached directly" not in done.stdout
     assert "10.77.1.3" in Path(folder, "log").read_text() and "10.77.1.4" in Path(folder, "log").read_text()

@@ -8,12 +8,13 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from tfos_feed._spark.connect import plans, shipping
+from tfos_feed._spark.connect.pinning import pinned
 from tfos_feed._spark.engine import Executors, Jobs, Scope, SlotUse, Tasks
 from tfos_feed._spark.settings import Settings
 
 if TYPE_CHECKING:
     import pyarrow as pa
-    from pyspark.sql import SparkSession
+    from pyspark.sql import DataFrame, SparkSession
 
 _HOLD_SECONDS = 2.0  # For which feeders may wait in their task slots. Giving way costs a new job.
 _UNKNOWN_STAGE = -1
@@ -65,7 +66,7 @@ class ConnectTasks(Tasks):
     ) -> None:
         """Spark does not release an executor that `keeps` a partition."""
         self._session, self._count, self._function, self._keeps = session, count, function, keeps
-        self._held: shipping.Held | None = None
+        self._kept: DataFrame | None = None
 
     def run(self) -> list[Any]:
         function = self._function
@@ -75,12 +76,11 @@ class ConnectTasks(Tasks):
 
         frame = shipping.with_values(self._session.range(self._count, numPartitions=self._count), task)
         if self._keeps:
-            self._held = shipping.Held(frame)
-            frame = self._held.frame
+            frame = self._kept = pinned(frame)
         return shipping.values_of(frame)
 
     def release(self) -> None:
-        self._held = None
+        self._kept = None
 
 
 class ConnectExecutors(Executors):

@@ -13,6 +13,7 @@ from pyspark.sql.pandas.types import from_arrow_schema
 
 from tfos_feed._feeder.inference import open_results
 from tfos_feed._spark.connect import shipping
+from tfos_feed._spark.connect.pinning import pinned
 from tfos_feed._spark.task_errors import data_error_in
 from tfos_feed.errors import DataError
 
@@ -30,7 +31,7 @@ _NO_COLUMN = (
 
 def as_frame(rows: DataFrame, score: Callable[[Batches], Batches]) -> DataFrame:
     scoring = shipping.sealed(rows.sparkSession, partial(_scored, score))
-    chunks = shipping.pinned(rows.mapInArrow(scoring, "kind binary, results binary"))
+    chunks = pinned(rows.mapInArrow(scoring, "kind binary, results binary"))
     try:
         kinds = {bytes(row.kind) for row in chunks.select("kind").collect()}
     except Exception as error:

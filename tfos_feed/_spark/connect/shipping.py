@@ -1,8 +1,7 @@
-"""How values and functions get to tasks, and what keeps a planned query on the server."""
+"""How values and functions get to tasks, and results come back."""
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import hashlib
 import pickle
@@ -14,7 +13,7 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from pyspark import StorageLevel, cloudpickle
+from pyspark import cloudpickle
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -93,28 +92,3 @@ def values_of(frame: DataFrame) -> list[Any]:
 
 def collect(frame: DataFrame, function: Callable[[Iterable[pa.RecordBatch]], Iterable[T]]) -> list[T]:
     return values_of(with_values(frame, function))
-
-
-def pinned(frame: DataFrame) -> DataFrame:
-    """Planned once, with its shuffles run now. A partition is kept on its executor's disk once it has been computed.
-
-    Unlike `persist`, this is the session's own, and it changes nobody's other queries.
-    """
-    return frame.localCheckpoint(eager=False, storageLevel=StorageLevel.DISK_ONLY)
-
-
-class Held:
-    """A pinned frame. pyspark calls the server when one is dropped, and that must not hold up whoever drops this."""
-
-    def __init__(self, frame: DataFrame) -> None:
-        self._frames = [pinned(frame)]
-        weakref.finalize(self, _drop, self._frames).atexit = False
-
-    @property
-    def frame(self) -> DataFrame:
-        return self._frames[0]
-
-
-def _drop(frames: list[DataFrame]) -> None:
-    with contextlib.suppress(RuntimeError):  # The program is exiting.
-        threading.Thread(target=frames.clear, name="tfos_feed drop", daemon=True).start()

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from tfos_feed._core.messages import ColumnSpec
 from tfos_feed._spark import frames
 from tfos_feed._spark.connect import plans, results, shipping
+from tfos_feed._spark.connect.pinning import pinned
 from tfos_feed._spark.inputs import FeedTask, Rows, ScoringTask
 
 if TYPE_CHECKING:
@@ -18,7 +19,7 @@ if TYPE_CHECKING:
 class FrameSource(frames.Frame, Rows):
     def __init__(self, frame: DataFrame) -> None:
         super().__init__(frame)
-        self._shuffled: dict[ColumnSpec, shipping.Held] = {}
+        self._shuffled: dict[ColumnSpec, DataFrame] = {}
 
     def feed(self, task: FeedTask) -> None:
         """A pass that has given way has to go on with the very same partitions, so its runs share one plan."""
@@ -33,11 +34,10 @@ class FrameSource(frames.Frame, Rows):
             if task.form not in self._shuffled and plans.has_a_shuffle(
                 plans.text_of(frame.mapInArrow(feeder, "none int"))
             ):
-                self._shuffled[task.form] = shipping.Held(frame)
-            if task.form in self._shuffled:
-                frame = self._shuffled[task.form].frame
-            task.kept["plan"] = shipping.Held(frame.mapInArrow(feeder, "none int"))
-        task.kept["plan"].frame.collect()
+                self._shuffled[task.form] = pinned(frame)
+            frame = self._shuffled.get(task.form, frame)
+            task.kept["plan"] = pinned(frame.mapInArrow(feeder, "none int"))
+        task.kept["plan"].collect()
 
     def scored(self, task: ScoringTask) -> DataFrame:
         from tfos_feed._feeder.inference import score_arrow
