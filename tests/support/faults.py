@@ -396,7 +396,7 @@ def _(sc, folder):
 @row("no task slot is free (limit 2 s)")
 def _(sc, folder):
     def hold(numbers):
-        Path(folder, f"holding {next(numbers)}").touch()
+        Path(folder, f"holding {min(numbers)}").touch()
         leaks.wait_until(Path(folder, "enough").exists, 60)
         return []
 
