@@ -69,7 +69,7 @@ if __name__ == "__main__":
     if chosen := [name for name in epoch.MODELS if name in sys.argv[1:] or not sys.argv[1:]]:
         with (
             session("local[2]", settings) as spark,
-            ConnectSession(f"sc://127.0.0.1:{port}") as remote,
+            ConnectSession.builder.remote(f"sc://127.0.0.1:{port}").create() as remote,
             tempfile.TemporaryDirectory() as scratch,
         ):
             print_table(

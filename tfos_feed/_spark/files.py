@@ -45,9 +45,10 @@ class LocalFiles:
         os.makedirs(_local(path), exist_ok=True)
 
     def delete(self, path: str) -> None:
-        if os.path.isdir(local := _local(path)):
+        local = _local(path)
+        if os.path.isdir(local) and not os.path.islink(local):
             shutil.rmtree(local)
-        elif os.path.exists(local):
+        elif os.path.lexists(local):
             os.remove(local)
 
     def rename(self, source: str, target: str) -> None:
