@@ -7,6 +7,7 @@ from pathlib import Path
 import connect_server
 import leaks
 import programs
+import pyspark_daemon
 import pytest
 from hypothesis import settings
 
@@ -50,13 +51,16 @@ def scratch(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def _session(scratch, tmp_path_factory):
+def _session(scratch, tmp_path_factory, request):
     os.mkdir(f"{scratch}/viewfs")
     viewfs = {"spark.hadoop.fs.viewfs.mounttable.test.link./data": f"file://{scratch}/viewfs"}
     if programs.over_connect():
         yield from connect_session(tmp_path_factory.mktemp("server"), viewfs)
     else:
-        yield from classic_session(scratch, viewfs)
+        # The quick tests show that feeders need no TensorFlow, and that a scoring task can import it.
+        is_slow = all(item.get_closest_marker("slow") for item in request.session.items)
+        keras = {f"spark.executorEnv.{pyspark_daemon.WITH_KERAS}": "1"} if is_slow else {}
+        yield from classic_session(scratch, viewfs | pyspark_daemon.SETTINGS | keras)
 
 
 def connect_session(folder, settings):

@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import sys
 from pathlib import Path
 
@@ -44,12 +43,7 @@ def test_the_tutorial_runs_from_a_thin_client_with_one_line_changed(spark, tmp_p
     printed = run(
         [sys.executable, script(source, tmp_path)], tmp_path, timeout=350, PATH="", JAVA_HOME=""
     ).stdout
-
-    def words(text):
-        return {re.sub(r" *[\d.]+", "#", line) for line in text.splitlines() if line}
-
-    assert words(printed) == words("".join(blocks("docs/tutorial.md", "text")))
-    assert float(re.search(r"test rows: ([\d.]+)", printed)[1]) >= 0.97
+    programs.assert_as_in_the_tutorial(printed)
 
 
 def table(spark):
@@ -122,14 +116,10 @@ def then_connect(spark, folder):
     assert scores(tuner.fit(table(spark)), spark) == json.loads(Path(folder, "classic/scores").read_text())
 
 
-def classic_again(spark, folder):
-    load_the_others(spark, f"{folder}/connect")
-
-
 def test_a_fit_gives_the_classic_model_and_saved_stages_open_both_ways(spark, tmp_path):
     in_classic(tmp_path, fit_and_save)
     in_a_thin_client(tmp_path, then_connect)
-    in_classic(tmp_path, classic_again)
+    in_classic(tmp_path / "connect", load_the_others)
 
 
 def resume(spark, folder, workers):

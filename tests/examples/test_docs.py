@@ -6,7 +6,7 @@ import sys
 import installs
 import nbformat
 import pytest
-from programs import blocks, python, run, script
+from programs import assert_as_in_the_tutorial, blocks, python, run, script
 
 pytestmark = [pytest.mark.example, pytest.mark.usefixtures("no_leaks")]
 
@@ -34,12 +34,7 @@ def test_the_tutorial_runs_from_a_wheel_and_prints_what_it_shows(tmp_path):
     program = script("\n".join(blocks("docs/tutorial.md", "python")), tmp_path)
     printed = run([interpreter, program], tmp_path, timeout=350, PYSPARK_PYTHON=str(interpreter)).stdout
     print(printed)
-
-    def words(text):
-        return {re.sub(r" *[\d.]+", "#", line) for line in text.splitlines() if line}
-
-    assert words(printed) == words("".join(blocks("docs/tutorial.md", "text")))
-    assert float(re.search(r"test rows: ([\d.]+)", printed)[1]) >= 0.97
+    assert_as_in_the_tutorial(printed)
 
 
 @pytest.mark.timeout(400)

@@ -17,6 +17,7 @@ from programs import linear_model
 from tfos_feed import TFCluster, WorkerDiedError
 from tfos_feed._wire.transport import Channel, LinkError
 from tfos_feed.ml import KerasRegressor
+from tfos_feed.pipeline import TFModel
 
 pytestmark = pytest.mark.slow
 
@@ -103,6 +104,17 @@ def test_no_worker_gets_a_stale_interpreter_and_an_idle_one_ends(sc, tmp_path):
     third = run("b", seconds=0.1)
     assert third[0] not in (None, second[0]) and third[2] == "b"
     leaks.wait_until(lambda: has_ended(second[0]) and has_ended(third[0]), 5, "the idle interpreters to end")
+
+
+def test_scoring_between_two_fits_costs_the_second_no_new_interpreter(spark, tmp_path):
+    def interpreters():
+        return TFCluster.run(spark, lambda *_: interpreter(), None, 2, keep_warm=60).shutdown()
+
+    before = interpreters()
+    linear_model(1).save(tmp_path / "model.keras")
+    stage = TFModel({"export_dir": tmp_path / "model.keras", "input_mapping": {"id": "x"}})
+    assert len(stage.transform(spark.range(0, 40, 1, 20)).collect()) == 40
+    assert {*before, *interpreters()} == {before[0]}
 
 
 def test_only_the_cluster_gets_in_at_a_warm_interpreter(sc):

@@ -1,15 +1,13 @@
 """A real Spark Connect server in another process. It runs from the full environment, as the client's is thin."""
 
-import contextlib
 import os
-import signal
 import subprocess
 from pathlib import Path
 
 import leaks
 import programs
-import psutil
-from standalone import free_port
+import pyspark_daemon
+from standalone import free_port, stop
 
 FOLDER = "TFOS_FEED_TEST_SERVER_FOLDER"  # Its working directory, with its "log" and "events".
 
@@ -30,6 +28,7 @@ def start(stack, folder, master="local-cluster[2,1,2048]", host="127.0.0.1", pre
         "spark.eventLog.compress": "false",
         "spark.eventLog.dir": f"file://{folder}/events",
         "spark.deploy.maxExecutorRetries": -1,
+        **pyspark_daemon.SETTINGS,
         **(conf or {}),
     }
     flags = [part for name, value in settings.items() for part in ("--conf", f"{name}={value}")]
@@ -47,15 +46,6 @@ def start(stack, folder, master="local-cluster[2,1,2048]", host="127.0.0.1", pre
     leaks.wait_until(lambda: "server started" in file.read_text() or server.poll(), 90, "the server")
     assert server.poll() is None, file.read_text()[-4000:]
     return f"sc://{host}:{port}"
-
-
-def stop(server):
-    with contextlib.suppress(psutil.NoSuchProcess):
-        for process in psutil.Process(server.pid).children(recursive=True):
-            with contextlib.suppress(psutil.NoSuchProcess):
-                process.kill()
-        os.killpg(server.pid, signal.SIGKILL)
-    server.wait()
 
 
 def events():

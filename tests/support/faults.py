@@ -24,6 +24,7 @@ import leaks
 import numpy as np
 import programs
 import psutil
+import pyspark_daemon
 import pytest
 from programs import assert_exact, first_time, ids, ids_in, lockstep, over_connect, read_ids, through
 
@@ -464,7 +465,8 @@ def new_spark(master, conf):
         return SparkSession.builder.remote(os.environ[programs.CONNECT_URL]).getOrCreate()
     from pyspark import SparkConf, SparkContext
 
-    return SparkContext(master, conf=SparkConf().setAll(conf.items()).set("spark.ui.enabled", "false"))
+    settings = {"spark.ui.enabled": "false", **pyspark_daemon.SETTINGS, **conf}
+    return SparkContext(master, conf=SparkConf().setAll(settings.items()))
 
 
 @contextlib.contextmanager

@@ -3,6 +3,7 @@
 import contextlib
 import glob
 import os
+import re
 import secrets
 import threading
 import time
@@ -79,7 +80,7 @@ def shared_memory():
         found = {line.split()[5] for line in maps if "/dev/shm/" in line and "(deleted)" not in line}
     for process, _, command in marked():
         with contextlib.suppress(OSError), open(f"/proc/{process.pid}/maps") as maps:
-            if "pyspark.daemon" in command and "memfd:tfos_feed" in maps.read():
+            if re.search("pyspark[._]daemon", command) and "memfd:tfos_feed" in maps.read():
                 found.add(f"a node's memory in {process.pid}")
     return found
 

@@ -151,6 +151,14 @@ def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", (ROOT / page).read_text(), re.DOTALL | re.MULTILINE)
 
 
+def assert_as_in_the_tutorial(printed):
+    def words(text):
+        return {re.sub(r" *[\d.]+", "#", line) for line in text.splitlines() if line}
+
+    assert words(printed) == words("".join(blocks("docs/tutorial.md", "text")))
+    assert float(re.search(r"test rows: ([\d.]+)", printed)[1]) >= 0.97
+
+
 def child_environment(**more):
     """For a driver of its own. What this process's Spark has put into the environment must not reach it."""
     kept = {

@@ -20,6 +20,15 @@ def free_port():
         return probe.getsockname()[1]
 
 
+def stop(daemon):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        for process in psutil.Process(daemon.pid).children(recursive=True):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.kill()
+        os.killpg(daemon.pid, signal.SIGKILL)
+    daemon.wait()
+
+
 class Standalone:
     """`hosts` has an address and a command prefix for the master's host, and then for each worker's."""
 
@@ -54,14 +63,7 @@ class Standalone:
             daemon = subprocess.Popen(
                 list(map(str, command)), env=environment, stdout=log, stderr=log, start_new_session=True
             )
-        self._stack.callback(self._stop, daemon)
-
-    def _stop(self, daemon):
-        for process in psutil.Process(daemon.pid).children(recursive=True):
-            with contextlib.suppress(psutil.NoSuchProcess):
-                process.kill()
-        os.killpg(daemon.pid, signal.SIGKILL)
-        daemon.wait()
+        self._stack.callback(stop, daemon)
 
     def _wait_for_log(self, number, text):
         leaks.wait_until(lambda: text in (self.folder / f"daemon-{number}.log").read_text(), 90, text)

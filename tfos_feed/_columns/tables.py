@@ -28,8 +28,12 @@ class Heading:
 
 
 class Table:
-    def __init__(self, heading: Heading, stream: Any) -> None:
-        self._heading, self._batch = heading, pa.ipc.open_stream(pa.py_buffer(stream)).read_next_batch()
+    def __init__(self, heading: Heading, batch: pa.RecordBatch) -> None:
+        self._heading, self._batch = heading, batch
+
+    @staticmethod
+    def from_stream(heading: Heading, stream: Any) -> Table:
+        return Table(heading, pa.ipc.open_stream(pa.py_buffer(stream)).read_next_batch())
 
     @staticmethod
     def stream(batch: pa.RecordBatch) -> pickle.PickleBuffer:
@@ -97,7 +101,7 @@ class Table:
 def rows_of(heading: Heading, batches: Iterable[pa.RecordBatch]) -> Iterator[Any]:
     """Spark's own rows."""
     for batch in batches:
-        yield from Table(heading, Table.stream(from_arrow.mended(batch)))[:]
+        yield from Table(heading, from_arrow.mended(batch))[:]
 
 
 def inside(array: pa.Array, steps: tuple[schema.Step, ...]) -> pa.Array:

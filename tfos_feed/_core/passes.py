@@ -235,7 +235,8 @@ class Schedule:
         each = self.live.get(pass_id)
         if each is None or each.totals is not None or partition in each.finished:
             return None
-        each.is_counted, each.unfinished = False, {partition, *(each.unfinished or ())}
+        each.is_counted, each.unfinished = False, each.unfinished or set()
+        each.unfinished.add(partition)
         return each.run.id if each.run else 0
 
     def _has_partitions(self, each: Pass, count: int) -> None:

@@ -64,6 +64,13 @@ def is_deadlock(sights: Sequence[WorkerView], seconds: float) -> bool:
     )
 
 
+def wait_for_one_another(running: Sequence[WorkerStatus]) -> bool:
+    """While feeders are held: some workers are out of rows, and the others wait for those."""
+    return any(each.starving for each in running) and all(
+        each.starving or each.in_collective for each in running
+    )
+
+
 def _waits_for_peers(worker: WorkerStatus, seconds: float) -> bool:
     # A gather wakes at every heartbeat, so it never looks like one long op.
     return worker.gathering or (worker.op_seconds >= seconds and (worker.in_collective or worker.in_lockstep))

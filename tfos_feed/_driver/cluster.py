@@ -46,6 +46,10 @@ def start(
     storage, jobs = engine.storage, engine.jobs
     if not callable(map_fun):
         raise TypeError(f"map_fun must be a function of (args, ctx), not {map_fun!r}.")
+    if options.driver_ps_nodes and options.num_ps and not engine.deployment.driver_can_host:
+        raise ValueError(
+            "This driver is only a client of Spark, and can host no node. Leave driver_ps_nodes out."
+        )
     _on_exit[:] = [engine.on_exit()]
     launcher.node_ports(options.env)
     heartbeat_timeout = checks.heartbeat_timeout(os.environ)

@@ -55,7 +55,7 @@ def score_arrow(
                 count = min(max(fitting - start, 1), most)
                 scorer.target = int(sizes[start : start + count].sum()) if count == most else scorer.target
                 stream = Table.stream(batch.slice(start, count))
-                results = scorer.score(Payload.of(packing.Deferred(Table, (heading, stream))))
+                results = scorer.score(Payload.of(packing.Deferred(Table.from_stream, (heading, stream))))
                 yield pa.record_batch([pa.array([pickle.dumps(results, 5)], pa.binary())], ["results"])
                 start, most = start + count, sys.maxsize
 

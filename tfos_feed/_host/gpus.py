@@ -13,17 +13,6 @@ from tfos_feed._core.messages import GpuView
 from tfos_feed._host import executor
 
 _VISIBLE, _GROWTH = "CUDA_VISIBLE_DEVICES", "TF_FORCE_GPU_ALLOW_GROWTH"
-# Spark reuses its Python workers, so what one task has set must not count for the next.
-_before: dict[str, str | None] = {}
-
-
-def executors_environment() -> dict[str, str]:
-    return {name: value for name, value in {**os.environ, **_before}.items() if value is not None}
-
-
-def _set(name: str, value: str) -> None:
-    _before.setdefault(name, os.environ.get(name))
-    os.environ[name] = value
 
 
 def _nvidia_smi(*arguments: str) -> str:
@@ -42,7 +31,7 @@ def sight() -> GpuView:
     """With the addresses of the current task, if there is one."""
     from pyspark import TaskContext
 
-    task, text = TaskContext.get(), executors_environment().get(_VISIBLE)
+    task, text = TaskContext.get(), executor.environment().get(_VISIBLE)
     given = task.resources().get("gpu") if task else None
     listed = None if text is None else tuple(name for name in text.replace(",", " ").split() if name != "-1")
     return replace(in_the_container(), addresses=tuple(given.addresses) if given else None, listed=listed)
@@ -50,13 +39,14 @@ def sight() -> GpuView:
 
 def keep_to_the_task(most: int) -> None:
     """Hides all GPUs but so many: those of the task, where Spark schedules them."""
-    _set(_VISIBLE, ",".join(gpus.of_executor(sight())[:most]))
+    executor.remember_environment()
+    os.environ[_VISIBLE] = ",".join(gpus.of_executor(sight())[:most])
 
 
 def share_for_scoring(by_executor: Mapping[str, tuple[str, ...]] | None) -> None:
     """Keeps to the task's GPUs, or else the executor's, and leaves their memory to other tasks until it is needed."""
-    if _GROWTH not in os.environ:
-        _set(_GROWTH, "true")
+    executor.remember_environment()
+    os.environ.setdefault(_GROWTH, "true")
     seen = sight()
     if seen.addresses is None and by_executor is not None:
         seen = replace(seen, addresses=by_executor.get(executor.current().id, ()))
@@ -67,4 +57,4 @@ def share_for_scoring(by_executor: Mapping[str, tuple[str, ...]] | None) -> None
             )
     if seen.addresses is not None:
         others = [replace(seen, addresses=each) for each in (by_executor or {}).values()]
-        _set(_VISIBLE, ",".join(gpus.of_executor(seen, others)))
+        os.environ[_VISIBLE] = ",".join(gpus.of_executor(seen, others))

@@ -88,7 +88,7 @@ def start(
             [sys.executable, "-c", "from tfos_feed._node.keeper import main; main()"],
             input=pickle.dumps(setup),
             stdout=subprocess.PIPE,
-            env={**gpus.executors_environment(), "PYTHONPATH": os.pathsep.join(_python_path())},
+            env={**executor.environment(), "PYTHONPATH": os.pathsep.join(_python_path())},
             start_new_session=True,
         )
     answer = started.stdout.decode(errors="replace").strip()

@@ -15,6 +15,7 @@ from tfos_feed._core.failures import WHY_LOST, Failure
 from tfos_feed._core.messages import BEAT, Address
 from tfos_feed._core.options import port_range, port_setting
 from tfos_feed._core.placement import tensorboard_path
+from tfos_feed._host.executor import lives
 from tfos_feed._node.launch import CONNECT_SECONDS, Setup
 from tfos_feed._node.manager import Node
 from tfos_feed._node.output import Output
@@ -86,9 +87,7 @@ class Supervisor(ProcessCommands):
         self._local: Address = address
         if sys.platform == "linux":
             self._local = f"\0tfos_feed-{secrets.token_hex(8)}"
-            listeners.append(socket.socket(socket.AF_UNIX))
-            listeners[1].bind(self._local)
-            listeners[1].listen(socket.SOMAXCONN)
+            listeners.append(transport.bind_local(self._local))
         queues.Manager(address, self._settings.key).serve(listeners, *self._node.services)
         self._tf_socket = self._bind(host, "TENSORFLOW_PORT")
         if self._settings.tensorboard and self._setup.role.rank == 0:
@@ -109,10 +108,8 @@ class Supervisor(ProcessCommands):
                 time.sleep(BEAT)
 
     def _executor_lives(self) -> bool:
-        with contextlib.suppress(psutil.Error):
-            jvm = self._executor
-            if jvm is None or (jvm.is_running() and jvm.status() != psutil.STATUS_ZOMBIE):
-                return True
+        if self._executor is None or lives(self._executor):
+            return True
         text = f"{self._name} ({self._setup.host}) has lost its executor. {WHY_LOST}"
         self._report(Failure("lost", text, self._name))
         return False

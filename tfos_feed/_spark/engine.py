@@ -38,6 +38,7 @@ class Deployment:
     gpus_per_executor: int  # These two are 0 where Spark does not hand GPUs out.
     gpus_per_task: int
     environment: Mapping[str, str] = field(repr=False)  # Of the executors.
+    driver_can_host: bool = True  # Whether executors could reach a node on the driver's host.
 
 
 class SlotUse(NamedTuple):
@@ -133,7 +134,7 @@ class Engine(Protocol):
         """Those that have been pickled since the last call, by id."""
 
     def files_folder(self) -> str | None:
-        """Where the driver has the files that were shipped with the application. ValueError if it can host no node."""
+        """Where the driver has the files that were shipped with the application."""
 
     def on_exit(self) -> Callable[[BaseException], None]:
         """A function that tells the cluster manager of the error that ends the driver, as the last thing."""
@@ -156,8 +157,8 @@ class Engine(Protocol):
     def session(self) -> SparkSession:
         """The one that was given, or else the one that `df.write` would most likely use."""
 
-    def column_at(self, frame: DataFrame, position: int) -> Column:
-        """Whatever its name is, and however many columns have it."""
+    def columns_at(self, frame: DataFrame, positions: Iterable[int]) -> list[Column]:
+        """Whatever their names are, and however many columns share one."""
 
     def with_columns_as_before(self, frame: DataFrame, before: DataFrame) -> DataFrame:
         """`frame` starts with copies of the columns of `before`, which become those very columns again."""

@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+from collections.abc import Iterator
 
 from tfos_feed._core.failures import Failure
 from tfos_feed.errors import DataError
@@ -16,10 +17,16 @@ def failure_of(error: Exception) -> Failure:
     return Failure("spark", "A Spark job failed.", original=error)
 
 
-def data_error_in(error: Exception) -> DataError | None:
-    """The one that a task has raised, if that is why its job has failed."""
-    message = _raised_in_a_task(error, "tfos_feed.errors.DataError")
-    return None if message is None else DataError(message)
+@contextlib.contextmanager
+def data_errors_of_tasks() -> Iterator[None]:
+    """Around a job. If it fails as a task has raised a DataError, that one is raised in place of Spark's error."""
+    try:
+        yield
+    except Exception as error:
+        message = _raised_in_a_task(error, "tfos_feed.errors.DataError")
+        if message is None:
+            raise
+        raise DataError(message) from None
 
 
 def _raised_in_a_task(error: Exception, kind: str) -> str | None:

@@ -17,7 +17,7 @@ from tfos_feed._driver.storage.file_server import FileServer
 from tfos_feed._driver.storage.publication import SUCCESS, Publication, Upload
 from tfos_feed._spark.engine import Engine, WholeFiles
 from tfos_feed._spark.engines import engine_for
-from tfos_feed._spark.task_errors import data_error_in
+from tfos_feed._spark.task_errors import data_errors_of_tasks
 from tfos_feed._tfrecords import examples, tasks
 from tfos_feed.errors import DataError
 
@@ -41,15 +41,9 @@ def save(df: DataFrame, output_dir: str, compression: str | None) -> None:
     with contextlib.closing(Publication(storage, target)) as publication:
         port = engine.open_port()
         place = tasks.Destination(publication.scratch, port.address, key, bool(compression))
-        try:
-            with Listening(port, key, FileServer(storage, Upload)):
-                # Only the attempts that Spark counts as the successful ones are taken.
-                written = dict(engine.collect_partitions(df, partial(tasks.write, place, encode)))
-        except Exception as error:
-            data_error = data_error_in(error)
-            if data_error:
-                raise data_error from None
-            raise
+        with data_errors_of_tasks(), Listening(port, key, FileServer(storage, Upload)):
+            # Only the attempts that Spark counts as the successful ones are taken.
+            written = dict(engine.collect_partitions(df, partial(tasks.write, place, encode)))
         publication.add(SUCCESS, is_folder=False)
         publication.commit(written)
 

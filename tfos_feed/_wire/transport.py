@@ -155,3 +155,8 @@ def bind(host: str, ports: range, setting: str) -> socket.socket:
             problem = error
     shown = str(ports[0]) if len(ports) == 1 else f"{ports[0]}-{ports[-1]}"
     raise OSError(f"cannot listen on {host or 'this host'}, port {shown} ({problem}); see {setting}")
+
+
+def bind_local(address: str) -> socket.socket:
+    """A Unix socket that listens."""
+    return socket.create_server(address, family=socket.AF_UNIX, backlog=socket.SOMAXCONN)

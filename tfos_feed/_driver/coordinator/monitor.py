@@ -56,7 +56,7 @@ class Site:
     storage: Storage
     checkpoints: Checkpoints
     open_port: Callable[[], Port]
-    default_fs: str
+    default_fs: str  # These two are the storage's, which asks Spark for them each time.
     working_dir: str
     heartbeat_timeout: float = 60.0
     scope: Scope = None  # Of the thread that started the cluster.

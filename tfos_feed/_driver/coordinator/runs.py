@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
+from tfos_feed._core import stalls
 from tfos_feed._core.failures import Failure
 from tfos_feed._core.log import log
 from tfos_feed._core.messages import BEAT, PartitionDigest, Route, Terms
@@ -122,7 +123,8 @@ class Runs(calls.Dealing):
             matters = self.held(each) or (run and run.giving_way)
             starved, tasks, is_a_guess = self._spark.slot_use(job.tag) if matters else SlotUse(set(), 0)
             with self._state.changed:
-                if is_a_guess and self._are_deadlocked():
+                running = [node.worker for node in self._state.workers if not node.returned]
+                if is_a_guess and stalls.wait_for_one_another(running):
                     starved = set()  # To spill would only put off the error that says so.
                 if self._jobs.get(each.id) is job:
                     if before & starved:
@@ -131,13 +133,6 @@ class Runs(calls.Dealing):
                         self._in_the_way.discard(each.id)
                     if matters:
                         self._schedule.pause_if_drained(each, tasks - self._finishing[job])
-
-    def _are_deadlocked(self) -> bool:
-        """While feeders are held: some workers are out of rows, and the others wait for those."""
-        statuses = [node.worker for node in self._state.workers if not node.returned]
-        return any(each.starving for each in statuses) and all(
-            each.starving or each.in_collective for each in statuses
-        )
 
     # For feeders.
 

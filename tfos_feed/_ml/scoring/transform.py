@@ -132,7 +132,8 @@ def _with_results(
         score.__annotations__ = dict.fromkeys(["structs", "return"], Iterator[pa.Array])
         # Spark may copy a deterministic function into each place that uses its result.
         udf = functions.arrow_udf(score, results.dataType).asNondeterministic()  # type: ignore[call-overload]
-        columns = (inside(engine.column_at(frame, pick.position), pick.steps) for pick in picks)
+        whole = engine.columns_at(frame, [pick.position for pick in picks])
+        columns = (inside(column, pick.steps) for column, pick in zip(whole, picks, strict=True))
         struct = functions.struct(*(column.alias(f"p{number}") for number, column in enumerate(columns)))
         return frame.select("*", udf(struct).alias(results.name))
     plain, inputs = picked(frame, picks)

@@ -115,14 +115,11 @@ class _Writer(MLWriter):
         self._stage = stage
 
     def save(self, path: str) -> None:
+        stage, engine = self._stage, engine_for(self.sparkSession)
         if self.shouldOverwrite:  # Spark's own way needs a JVM in this process.
-            files, full = engine_for(self.sparkSession).storage.resolve(path)
+            files, full = engine.storage.resolve(path)
             files.delete(full)
-        self.saveImpl(path)
-
-    def saveImpl(self, path: str) -> None:
-        stage = self._stage
-        _check_that_spark_can_load(engine_for(self.sparkSession), path)
+        _check_that_spark_can_load(engine, path)
         given = {param.name: stage.getOrDefault(param) for param in stage.params if stage.isSet(param)}
         plain = {name: value for name, value in given.items() if value is not None and _is_json(value)}
         more = {
@@ -131,9 +128,7 @@ class _Writer(MLWriter):
                 p.name for p in stage.params if not isinstance(getattr(type(stage), p.name, None), Param)
             ],
         }
-        fields = stage._stored(engine_for(self.sparkSession), path) | {
-            name: value for name, value in more.items() if value
-        }
+        fields = stage._stored(engine, path) | {name: value for name, value in more.items() if value}
         stored = {name: _encode(value) for name, value in fields.items()}
         spark: Any = self.sc if pyspark.__version__.startswith("3.") else self.sparkSession
         DefaultParamsWriter.saveMetadata(
@@ -147,8 +142,8 @@ class _Reader(MLReader[Any]):
         self._kind = kind
 
     def load(self, path: str) -> Params:
-        kind = self._kind
-        metadata = _metadata(engine_for(self.sparkSession), path)
+        kind, engine = self._kind, engine_for(self.sparkSession)
+        metadata = _metadata(engine, path)
         if metadata["class"] != (name := f"{kind.__module__}.{kind.__name__}"):
             raise ValueError(f"The stage in {path} is a {metadata['class']}, and no {name}.")
         if (version := metadata["tfosFeed"].pop("format")) > FORMAT:
@@ -157,7 +152,7 @@ class _Reader(MLReader[Any]):
             )
         stored = {name: _decode(value) for name, value in metadata["tfosFeed"].items()}
         params, own = stored.pop("params", {}), stored.pop("own_params", [])
-        stage = kind._restored(engine_for(self.sparkSession), path, **stored)
+        stage = kind._restored(engine, path, **stored)
         stage._resetUid(metadata["uid"])
         for name in own:
             add_param(stage, name)

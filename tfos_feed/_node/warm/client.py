@@ -16,7 +16,7 @@ from tfos_feed._core import warmth
 from tfos_feed._node.launch import Setup
 from tfos_feed._node.warm.interpreter import Start
 from tfos_feed._node.warm.protocol import COMMAND, Forked, Request
-from tfos_feed._wire.transport import Channel, LinkError
+from tfos_feed._wire.transport import Channel, LinkError, bind_local
 
 _IMPORT_SECONDS = 120.0
 
@@ -67,16 +67,12 @@ def fork(setup: Setup, folder: str, environment: dict[str, str], descriptors: li
 
 def _listen(address: str) -> socket.socket | None:
     """Of the supervisors that need an interpreter at once, the one that gets its address starts it."""
-    listener = socket.socket(socket.AF_UNIX)
     try:
-        listener.bind(address)
+        return bind_local(address)
     except OSError as error:
-        listener.close()
         if error.errno == errno.EADDRINUSE:
             return None
         raise
-    listener.listen(socket.SOMAXCONN)
-    return listener
 
 
 def _start(choice: warmth.Choice, start: Start) -> None:

@@ -16,6 +16,7 @@ import psutil
 
 from tfos_feed._core.messages import Lifeline
 from tfos_feed._host import keras_setup, libc
+from tfos_feed._host.executor import lives
 from tfos_feed._node.warm import warden
 from tfos_feed._node.warm.protocol import NAME, Request
 from tfos_feed._node.warm.sources import Sources
@@ -52,7 +53,7 @@ def main() -> None:
     sources = _import()
     may_fork = not _has_opened_a_gpu()  # A fork could not use it. We then stay only to say so at once.
     seconds, last_used = start.seconds, time.monotonic()
-    while _lives(executor) and os.path.isdir(start.spark_files) and not (session and session.has_input()):
+    while lives(executor) and os.path.isdir(start.spark_files) and not (session and session.has_input()):
         is_busy = _has_wardens()
         if is_busy:
             last_used = time.monotonic()
@@ -123,9 +124,3 @@ def _has_wardens() -> bool:
     except ChildProcessError:
         return False
     return True
-
-
-def _lives(process: psutil.Process) -> bool:
-    with contextlib.suppress(psutil.Error):
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-    return False

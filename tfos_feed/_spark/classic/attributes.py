@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from pyspark.sql import Column
@@ -14,9 +15,9 @@ if TYPE_CHECKING:
     from pyspark.sql import DataFrame
 
 
-def column_at(frame: DataFrame, position: int) -> SparkColumn:
-    """Whatever its name is, and however many columns have it."""
-    return _column(frame, _attributes(frame).apply(position))
+def columns_at(frame: DataFrame, positions: Iterable[int]) -> list[SparkColumn]:
+    attributes = _attributes(frame)
+    return [_column(frame, attributes.apply(position)) for position in positions]
 
 
 def as_before(frame: DataFrame, before: DataFrame) -> DataFrame:
@@ -24,7 +25,7 @@ def as_before(frame: DataFrame, before: DataFrame) -> DataFrame:
     jvm, now, then = jvm_of(frame.sparkSession), _attributes(frame), _attributes(before)
     alias = jvm.org.apache.spark.sql.catalyst.expressions.Alias
     nothing = jvm.PythonUtils.toSeq([])
-    columns = [column_at(frame, position) for position in range(now.size())]
+    columns = columns_at(frame, range(now.size()))
     for position in range(then.size()):
         old = then.apply(position)
         metadata = jvm.scala.Option.apply(old.metadata())
@@ -34,7 +35,7 @@ def as_before(frame: DataFrame, before: DataFrame) -> DataFrame:
 
 
 def _attributes(frame: DataFrame) -> JavaObject:
-    return frame._jdf.queryExecution().analyzed().output()
+    return frame._jdf.queryExecution().analyzed().output().toIndexedSeq()
 
 
 def _column(frame: DataFrame, expression: JavaObject) -> SparkColumn:

@@ -109,8 +109,8 @@ class ClassicEngine(Engine):
         self._session = self._session or SparkSession.builder.getOrCreate()
         return self._session
 
-    def column_at(self, frame: DataFrame, position: int) -> Column:
-        return attributes.column_at(frame, position)
+    def columns_at(self, frame: DataFrame, positions: Iterable[int]) -> list[Column]:
+        return attributes.columns_at(frame, positions)
 
     def with_columns_as_before(self, frame: DataFrame, before: DataFrame) -> DataFrame:
         return attributes.as_before(frame, before)

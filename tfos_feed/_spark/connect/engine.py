@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import collections
+import dataclasses
 import functools
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -48,7 +50,8 @@ class ConnectEngine(Engine):
 
     @functools.cached_property
     def deployment(self) -> Deployment:
-        return Settings(self._conf.get).deployment(under("spark.executorEnv.", self._conf))
+        deployment = Settings(self._conf.get).deployment(under("spark.executorEnv.", self._conf))
+        return dataclasses.replace(deployment, driver_can_host=False)
 
     @functools.cached_property
     def jobs(self) -> Jobs:
@@ -77,7 +80,7 @@ class ConnectEngine(Engine):
         return {}
 
     def files_folder(self) -> str | None:
-        raise ValueError("A Spark Connect client can host no node. Leave driver_ps_nodes out.")
+        return None
 
     def on_exit(self) -> Callable[[BaseException], None]:
         return lambda error: None
@@ -113,14 +116,20 @@ class ConnectEngine(Engine):
     def session(self) -> SparkSession:
         return self._session
 
-    def column_at(self, frame: DataFrame, position: int) -> Column:
-        names = [name.lower() for name in frame.columns]
-        if names.count(names[position]) == 1:
-            return functions.col(f"`{frame.columns[position].replace('`', '``')}`")
-        plain = types.StructType(
-            [types.StructField(f"c{n}", each.dataType) for n, each in enumerate(frame.schema)]
-        )
-        return functions.struct("*").cast(plain).getField(f"c{position}")
+    def columns_at(self, frame: DataFrame, positions: Iterable[int]) -> list[Column]:
+        """By name where only one column has it, and else as a field of the whole row under plain names."""
+        fields = frame.schema.fields
+        counts = collections.Counter(field.name.lower() for field in fields)
+        plain = [types.StructField(f"c{at}", field.dataType) for at, field in enumerate(fields)]
+        row = functions.struct("*").cast(types.StructType(plain))
+
+        def column(position: int) -> Column:
+            name = fields[position].name
+            if counts[name.lower()] > 1:
+                return row.getField(f"c{position}")
+            return functions.col(f"`{name.replace('`', '``')}`")
+
+        return list(map(column, positions))
 
     def with_columns_as_before(self, frame: DataFrame, before: DataFrame) -> DataFrame:
         """Only their names can be given back."""

@@ -14,7 +14,7 @@ from pyspark.sql.pandas.types import from_arrow_schema
 from tfos_feed._feeder.inference import open_results
 from tfos_feed._spark.connect import shipping
 from tfos_feed._spark.connect.pinning import pinned
-from tfos_feed._spark.task_errors import data_error_in
+from tfos_feed._spark.task_errors import data_errors_of_tasks
 from tfos_feed.errors import DataError
 
 if TYPE_CHECKING:
@@ -32,13 +32,8 @@ _NO_COLUMN = (
 def as_frame(rows: DataFrame, score: Callable[[Batches], Batches]) -> DataFrame:
     scoring = shipping.sealed(rows.sparkSession, partial(_scored, score))
     chunks = pinned(rows.mapInArrow(scoring, "kind binary, results binary"))
-    try:
+    with data_errors_of_tasks():
         kinds = {bytes(row.kind) for row in chunks.select("kind").collect()}
-    except Exception as error:
-        data_error = data_error_in(error)
-        if data_error:
-            raise data_error from None
-        raise
     seen = [pa.schema({_COLUMN: kind}) for kind in (pa.null(), *map(pickle.loads, sorted(kinds)))]
     try:
         unified = pa.unify_schemas(seen, promote_options="permissive")

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 class FrameSource(frames.Frame, Rows):
     def __init__(self, frame: DataFrame) -> None:
         super().__init__(frame)
-        self._shuffled: dict[ColumnSpec, DataFrame] = {}
+        self._inputs: dict[ColumnSpec, DataFrame] = {}  # What the feeders read, in every pass of that form.
 
     def feed(self, task: FeedTask) -> None:
         """A pass that has given way has to go on with the very same partitions, so its runs share one plan."""
@@ -30,13 +30,11 @@ class FrameSource(frames.Frame, Rows):
             feeder = shipping.sealed(
                 frame.sparkSession, partial(feed_if_needed, task.route, task.pass_id, deal)
             )
-            # Each query would run an upstream shuffle again, so its rows are kept.
-            if task.form not in self._shuffled and plans.has_a_shuffle(
-                plans.text_of(frame.mapInArrow(feeder, "none int"))
-            ):
-                self._shuffled[task.form] = pinned(frame)
-            frame = self._shuffled.get(task.form, frame)
-            task.kept["plan"] = pinned(frame.mapInArrow(feeder, "none int"))
+            if task.form not in self._inputs:
+                # Each query would run an upstream shuffle again, so its rows are kept.
+                has_a_shuffle = plans.has_a_shuffle(plans.text_of(frame.mapInArrow(feeder, "none int")))
+                self._inputs[task.form] = pinned(frame) if has_a_shuffle else frame
+            task.kept["plan"] = pinned(self._inputs[task.form].mapInArrow(feeder, "none int"))
         task.kept["plan"].collect()
 
     def scored(self, task: ScoringTask) -> DataFrame:

@@ -23,6 +23,7 @@ from tfos_feed._spark import ports
 from tfos_feed._spark.connect.agent import calls
 from tfos_feed._spark.connect.agent.storage import ServerStorage
 from tfos_feed._spark.settings import Settings
+from tfos_feed._wire import transport
 from tfos_feed._wire.junction import Junction, Piece
 from tfos_feed._wire.rpc import Manager, caller
 from tfos_feed.errors import StartupError
@@ -43,9 +44,7 @@ def start(order: calls.Order) -> calls.Started:
         local: Address = port.address
         if sys.platform == "linux":
             local = f"\0{order.name}"
-            listeners.append(stack.enter_context(socket.socket(socket.AF_UNIX)))
-            listeners[1].bind(local)
-            listeners[1].listen(socket.SOMAXCONN)
+            listeners.append(stack.enter_context(transport.bind_local(local)))
         descriptors = [each.fileno() for each in listeners]
         started = subprocess.run(
             [sys.executable, "-c", _COMMAND, order.name],
@@ -70,13 +69,8 @@ def main() -> None:
     agent = _Agent(ServerStorage(server), order.silence_timeout)
     signal.signal(signal.SIGTERM, lambda *_: agent.stop())
     Manager("", order.key).serve([socket.socket(fileno=each) for each in descriptors], agent)
-    with contextlib.suppress(psutil.Error):
-        while (
-            server.is_running()
-            and server.status() != psutil.STATUS_ZOMBIE
-            and time.monotonic() < agent.deadline
-        ):
-            time.sleep(_LOOK_SECONDS)
+    while executor.lives(server) and time.monotonic() < agent.deadline:
+        time.sleep(_LOOK_SECONDS)
     agent.stop()
 
 

@@ -14,7 +14,6 @@ import shutil
 import subprocess
 import tempfile
 import threading
-from functools import partial
 from itertools import pairwise
 from typing import TYPE_CHECKING
 
@@ -37,22 +36,26 @@ class ServerStorage:
         path = flags.get("-cp") or flags.get("-classpath") or os.environ.get("CLASSPATH", "")
         self._class_path = [entry for entry in path.split(os.pathsep) if entry]
         self._starting = threading.Lock()
-        self._view: JVMView | None = None
+        self._side_jvm: JVMView | None = None
         self._process: subprocess.Popen[bytes] | None = None
         self._scratch = ""
         self._defaults: dict[str, str] = {}
+        self._latest: tuple[dict[str, str], JavaObject] | None = None  # A session's settings, and Hadoop's.
 
     def under(self, settings: dict[str, str]) -> Storage:
         """As a session with these settings sees it."""
-        return _View(self, settings)
+        return _SessionStorage(self, settings)
 
     def found_on_the_class_path(self, name: str) -> str | None:
         return next(filter(os.path.isfile, (os.path.join(each, name) for each in self._class_path)), None)
 
     def hadoop(self, settings: dict[str, str]) -> Storage:
         with self._starting:
-            self._view = self._view or self._start(settings)
-        return HadoopStorage(self._view, partial(self._hadoop_settings, self._view, settings), self._scratch)
+            self._side_jvm = self._side_jvm or self._start(settings)
+            if self._latest is None or self._latest[0] != settings:
+                self._latest = settings, self._hadoop_settings(self._side_jvm, settings)
+            _, hadoop = self._latest
+        return HadoopStorage(self._side_jvm, lambda: hadoop, self._scratch)
 
     def close(self) -> None:
         if self._process:
@@ -104,7 +107,7 @@ def _for_hadoop(settings: dict[str, str]) -> dict[str, str]:
     return under("spark.hadoop.", settings) | own
 
 
-class _View(Storage):
+class _SessionStorage(Storage):
     """It needs the JVM only where Hadoop could have a say."""
 
     def __init__(self, server: ServerStorage, settings: dict[str, str]) -> None:
