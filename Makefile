@@ -54,7 +54,7 @@ demo: $(VENV)/demo-installed ## Train MNIST on two workers, on a local Spark, an
 	  --images $(MNIST)/test/images --labels $(MNIST)/test/labels --output out/predictions
 
 test: setup ## Run the quick tests
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest -n 2 --dist loadgroup $(ARGS)
 
 test-slow: setup ## Run the long tests: most that start TensorFlow in workers, or wait out a limit
 	$(BIN)/pytest -m slow $(ARGS)

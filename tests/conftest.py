@@ -18,8 +18,11 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 os.environ.update(TF_CPP_MIN_LOG_LEVEL="2", PYSPARK_PYTHON=sys.executable)
-# Jobs this small end before a JVM's second compiler has paid for the core that it takes.
-os.environ["JAVA_TOOL_OPTIONS"] = f"-XX:TieredStopAtLevel=1 {os.environ.get('JAVA_TOOL_OPTIONS', '')}"
+# Jobs this small end before a JVM's second compiler, its parallel collector or its checks of jars have paid off.
+BRIEF_JVM = (
+    "-XX:TieredStopAtLevel=1 -XX:+UseSerialGC -XX:+UnlockDiagnosticVMOptions -XX:-BytecodeVerificationRemote"
+)
+os.environ["JAVA_TOOL_OPTIONS"] = f"{BRIEF_JVM} {os.environ.get('JAVA_TOOL_OPTIONS', '')}"
 
 
 def pytest_addoption(parser):
@@ -29,6 +32,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    leaks.begin_a_run()
     if config.getoption("connect"):
         os.environ[programs.CONNECT_URL] = config.getoption("connect")
 
@@ -39,6 +43,14 @@ def pytest_ignore_collect(collection_path):
         return collection_path.name == "connect" or None
     is_test = collection_path.name.startswith("test_") and collection_path.suffix == ".py"
     return (is_test and "mark.connect" not in collection_path.read_text()) or None
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    """`make test` runs the unit tests beside the others, which stay in one process: one Spark job at a time."""
+    if hasattr(config, "workerinput"):
+        for item in items:
+            item.add_marker(pytest.mark.xdist_group("unit" if item.path.parent.name == "unit" else "spark"))
 
 
 @pytest.fixture(scope="session")
@@ -57,7 +69,7 @@ def _session(scratch, tmp_path_factory, request):
     if programs.over_connect():
         yield from connect_session(tmp_path_factory.mktemp("server"), viewfs)
     else:
-        # The quick tests show that feeders need no TensorFlow, and that a scoring task can import it.
+        # Only slow tests score with a model. The quick ones show that feeders do without TensorFlow.
         is_slow = all(item.get_closest_marker("slow") for item in request.session.items)
         keras = {f"spark.executorEnv.{pyspark_daemon.WITH_KERAS}": "1"} if is_slow else {}
         yield from classic_session(scratch, viewfs | pyspark_daemon.SETTINGS | keras)

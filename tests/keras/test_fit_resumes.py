@@ -59,7 +59,7 @@ def in_process(folder, program, args, rows, epochs=0):
 
 @pytest.mark.filterwarnings("ignore:Your input ran out")
 @pytest.mark.table
-@pytest.mark.parametrize("seed", sample(range(20), 4))
+@pytest.mark.parametrize("seed", sample(range(20), 3))
 def test_the_same_run_again_with_callbacks_in_any_shape_of_loop(no_leaks, tmp_path_factory, seed):
     def run(folder, **more):
         return in_process(

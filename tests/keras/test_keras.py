@@ -5,6 +5,7 @@ import pytest
 from programs import counting, linear_model, regression_rows
 
 from tfos_feed import DataError, TFCluster, WorkerError, compat, testing
+from tfos_feed._driver.coordinator import watchdog
 
 pytestmark = pytest.mark.slow
 
@@ -297,7 +298,9 @@ def test_what_all_workers_call_and_what_the_chief_may_do_alone(sc, tmp_path):
 
 
 @pytest.mark.parametrize("call", ["evaluate", "predict", "result"])
-def test_a_chief_left_alone_in_a_collective_gets_the_hint(sc, call):
+def test_a_chief_left_alone_in_a_collective_gets_the_hint(sc, call, monkeypatch):
+    monkeypatch.setattr(watchdog, "_COLLECTIVE_SECONDS", 1)
+
     def main(args, ctx):
         with ctx.strategy().scope():
             model = linear_model()

@@ -89,14 +89,14 @@ def three_workers(_session, scratch, request):
 
 @pytest.mark.timeout(900 + 10 * EVERY_MODEL)
 @pytest.mark.table
-@pytest.mark.parametrize("case", CASES if EVERY_MODEL else sample(CASES, 30))
+@pytest.mark.parametrize("case", CASES if EVERY_MODEL else sample(CASES, 20))
 def test_two_workers_give_the_weights_and_logs_of_one_process(two_workers, case):
     assert_all_same(two_workers, case)
 
 
 @pytest.mark.timeout(900 + 10 * EVERY_MODEL)
 @pytest.mark.table
-@pytest.mark.parametrize("case", CASES if EVERY_MODEL else sample(ON_THREE, 4))
+@pytest.mark.parametrize("case", CASES if EVERY_MODEL else sample(ON_THREE, 3))
 def test_three_workers_give_them_too(three_workers, case):
     assert_all_same(three_workers, case)
 

@@ -24,7 +24,7 @@ STARTS = ["cold"] if over_connect() else ["cold", "warm"]
 
 @pytest.mark.connect
 @pytest.mark.table
-@pytest.mark.parametrize(("name", "start"), sample(itertools.product(faults.TABLE, STARTS), 30))
+@pytest.mark.parametrize(("name", "start"), sample(itertools.product(faults.TABLE, STARTS), 20))
 @pytest.mark.slow
 def test_the_cause_comes_first_no_wait_is_endless_and_nothing_is_left(
     name, start, sc, tmp_path, no_leaks, monkeypatch

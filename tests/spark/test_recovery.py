@@ -12,6 +12,7 @@ from leaks import wait_until
 from programs import first_time, linear_model, read_ids, regression_rows
 
 from tfos_feed import TFCluster, WorkerDiedError, WorkerError
+from tfos_feed._driver import attempts
 
 
 def train(args, ctx):
@@ -87,7 +88,8 @@ def go_on_without_an_executor(sc, folder):
         assert sc._jsc.sc().killExecutor(executor)  # Spark asks for none in its place.
         wait_until(lambda: len(sc._jsc.sc().statusTracker().getExecutorInfos()) == 2, 60)
 
-    options = {"max_restarts": 1, "min_workers": 1, "before_restart": give_one_up, "reservation_timeout": 20}
+    attempts.EXECUTOR_SECONDS = 2  # This driver is the test's own.
+    options = {"max_restarts": 1, "min_workers": 1, "before_restart": give_one_up}
     args = {
         "rows": 600,
         "kills": [300],
@@ -107,6 +109,7 @@ def go_on_without_an_executor(sc, folder):
 
 
 @pytest.mark.slow
+@pytest.mark.cold
 def test_a_restart_goes_on_with_fewer_workers_when_an_executor_does_not_come_back(no_leaks, tmp_path):
     with faults.own_driver(tmp_path, go_on_without_an_executor, faults.TWO_EXECUTORS) as driver:
         assert driver.wait(180) == 0, (tmp_path / "log").read_text()[-6000:]

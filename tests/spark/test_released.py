@@ -56,6 +56,7 @@ def test_a_saved_classifier_and_its_model_open(spark, release):
         assert scores == pytest.approx(1 / (1 + np.exp([0, -2])))
 
 
+@pytest.mark.slow
 @releases_with("model")
 def test_a_saved_model_scores(spark, release):
     scored = TFModel.load(str(release / "model")).transform(spark.range(2).selectExpr("double(id) AS v"))

@@ -219,6 +219,7 @@ def sparse_model(keras):
     return model
 
 
+@pytest.mark.slow
 def test_sparse_vectors_fit_as_in_one_process_on_several_replicas_and_adapt_sees_what_training_sees(spark):
     def main(args, ctx):
         import keras

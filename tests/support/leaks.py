@@ -17,6 +17,11 @@ DRIVER = "TFOS_FEED_TEST_DRIVER"  # The pid of the process whose own Spark sessi
 os.environ.setdefault(DRIVER, str(os.getpid()))  # Spark's Python workers import this module too.
 
 
+def begin_a_run():
+    """In a process of pytest's, which may have the marks of the one that started it."""
+    os.environ.update({MARK: secrets.token_hex(8), DRIVER: str(os.getpid())})
+
+
 def wait_until(ready, seconds, what="a condition"):
     deadline = time.monotonic() + seconds
     while not (value := ready()):
