@@ -1,10 +1,13 @@
 """What is particular to Spark Connect. The fault table and the exactness tests have the same mark, where they are."""
 
 import base64
+import contextlib
 import os
 import pickle
+import shutil
 import threading
 import time
+from datetime import date, datetime
 from pathlib import Path
 
 import connect_server
@@ -19,6 +22,7 @@ from pyspark.sql import Row, SparkSession
 
 from tfos_feed import ClusterError, DataError, StartupError, TFCluster, TFParallel, dfutil
 from tfos_feed._spark.connect import link
+from tfos_feed._spark.connect.results import plain
 
 pytestmark = pytest.mark.connect
 
@@ -67,6 +71,64 @@ def test_results_of_no_one_type_are_a_data_error(spark):
         for partitions in 1, 2:
             with pytest.raises(DataError, match="no one type"):
                 cluster.inference(ids(spark, 4, partitions))
+
+
+@pytest.mark.parametrize(
+    "results",
+    [[Row("id", "id")(1, 2)], [date(2020, 1, 1), datetime(2020, 1, 1, 5)], [("a",), (b"b",)], [1.5, True]],
+)
+def test_results_that_a_column_would_change_are_a_data_error(results):
+    with pytest.raises(DataError, match="no one type"):
+        plain(results, {})
+
+
+def test_numpys_times_and_numbers_of_two_kinds_keep_their_values():
+    results = [(np.datetime64("2020-01-01T05", "ns"), 1), (None, np.float32(0.5))]
+    assert plain(results, {}) == [{"_1": datetime(2020, 1, 1, 5), "_2": 1}, {"_1": None, "_2": 0.5}]
+
+
+def test_any_session_can_have_a_cluster_which_takes_no_other_ones_rows(spark):
+    with SparkSession.builder.remote(os.environ[CONNECT_URL]).create() as other:
+        cluster = TFCluster.run(other, read_ids, {"batch_size": 4}, 1)
+        with pytest.raises(ValueError, match="belongs to another session"):
+            cluster.train(ids(spark, 9))
+        assert_exact(cluster.train(ids(other, 9).repartition(2), 1), 9, 4, 1)
+    assert SparkSession.active() is spark
+
+
+def test_columns_go_by_name_when_a_view_has_been_replaced(spark):
+    def main(args, ctx):
+        return {name: values.tolist() for name, values in next(ctx.get_data_feed().batches(9)).items()}
+
+    spark.sql("SELECT 1 AS x, 2 AS y").createTempView("replaced")
+    frame = spark.table("replaced")
+    assert frame.columns == ["x", "y"]
+    spark.sql("SELECT 2 AS y, 1 AS x").createOrReplaceTempView("replaced")
+    assert TFCluster.run(spark, main, None, 1).train(frame, 1).results == [{"x": [1], "y": [2]}]
+    spark.catalog.dropTempView("replaced")
+
+
+def test_tfrecords_that_were_written_anew_do_not_come_from_an_earlier_loads_cache(spark, tmp_path):
+    dfutil.saveAsTFRecords(ids(spark, 10), place := tmp_path / "records")
+    cached = dfutil.loadTFRecords(spark, place).cache()
+    assert cached.count() == 10
+    shutil.rmtree(place)
+    dfutil.saveAsTFRecords(ids(spark, 20), place)
+    assert dfutil.loadTFRecords(spark, place).count() == 20
+    cached.unpersist()
+
+
+def test_a_session_does_not_expire_while_workers_need_no_job(no_leaks, tmp_path, monkeypatch):
+    monkeypatch.setenv("TFOS_HEARTBEAT_TIMEOUT", "4")
+    manager = "spark.connect.session.manager"
+    conf = {f"{manager}.defaultSessionTimeout": "4s", f"{manager}.maintenanceInterval": "1s"}
+    with contextlib.ExitStack() as stack:
+        session = SparkSession.builder.remote(
+            connect_server.start(stack, tmp_path, "local[1]", conf=conf)
+        ).create()
+        stack.callback(session.stop)
+        TFCluster.run(session, lambda *_: time.sleep(8), None, 1).shutdown()
+        assert session.range(3).count() == 3
 
 
 def test_what_needs_an_rdd_or_a_jvm_names_the_way_without(spark):

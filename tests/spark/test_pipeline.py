@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import leaks
@@ -46,8 +47,6 @@ def train_keras(args, ctx):
 
 @pytest.mark.slow
 def test_a_fitted_pipeline_is_saved_whole_on_any_file_system(spark, viewfs):
-    import shutil
-
     import tensorflow as tf
 
     uri, local = viewfs
@@ -165,6 +164,23 @@ def test_transform_with_a_keras_file(spark, tmp_path):
     [metadata] = (tmp_path / "stage/metadata").glob("part-*")
     assert json.loads(metadata.read_text())["tfosFeed"]["format"] == 1
     assert TFModel.load(str(tmp_path / "stage")).transform(frame).count() == 9
+
+
+@pytest.mark.parametrize("is_a_stage", [True, False], ids=["a stage", "someone's model"])
+def test_saving_without_overwrite_leaves_what_is_there_as_it_was(spark, tmp_path, is_a_stage):
+    def stage(content):
+        (tmp_path / "model.keras").write_text(content)
+        return TFModel({}).setExportDir(tmp_path / "model.keras")
+
+    place = tmp_path / "stage"
+    stage("first").save(str(place))
+    if not is_a_stage:
+        shutil.rmtree(place / "metadata")
+    with pytest.raises(FileExistsError, match=r"already exists.*overwrite\(\)"):
+        stage("second").save(str(place))
+    assert [file.read_text() for file in place.glob("model/*.keras")] == ["first"]
+    stage("second").write().overwrite().save(str(place))
+    assert [file.read_text() for file in place.glob("model/*.keras")] == ["second"]
 
 
 def test_a_param_that_is_set_comes_before_args_and_those_before_a_default():

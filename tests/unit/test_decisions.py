@@ -232,6 +232,7 @@ CACHED = """InMemoryTableScan [id#0L]
     [
         ("Project [Exchange #1]\n+- BroadcastExchange HashedRelationBroadcastMode\n", False),
         ("Union\n:- Range (0, 5)\n+- Exchange hashpartitioning(id#0L, 200)\n", True),
+        ("TakeOrderedAndProject(limit=5, orderBy=[id#0L ASC NULLS FIRST])\n+- Range (0, 9)\n", True),
         (CACHED, False),
         (f"{CACHED}+- Exchange SinglePartition\n", True),
     ],

@@ -3,6 +3,7 @@
 metadata/   Spark's own, with an entry "tfosFeed": {"format": 1, and what `_stored` gives}. Its "params" has those
             that Spark's JSON cannot hold, and "own_params" names those that the stage's class does not have.
 model/      a fitted stage's copy of its model, so that the saved stage is whole by itself; see fitted.py
+keras/      the Keras file beside that, for `getModel`
 """
 
 import base64
@@ -31,6 +32,7 @@ from tfos_feed._spark.engines import engine_for
 from tfos_feed._tfrecords.example_pb2 import Example
 
 FORMAT = 2  # The newest. Only a fitted model of `tfos_feed.ml` needs it.
+_PARTS = "metadata", "model", "keras"
 # A pickled `train_fn` names the private modules that defined our public names in the release that saved it.
 _MOVED = {
     "tfos_feed._driver.params": "tfos_feed._tfos.params",
@@ -116,9 +118,15 @@ class _Writer(MLWriter):
 
     def save(self, path: str) -> None:
         stage, engine = self._stage, engine_for(self.sparkSession)
+        files, full = engine.storage.resolve(path)
         if self.shouldOverwrite:  # Spark's own way needs a JVM in this process.
-            files, full = engine.storage.resolve(path)
             files.delete(full)
+        elif taken := [part for part in _PARTS if files.stat(f"{full}/{part}")]:
+            # Spark would say so only when it comes to the metadata, after the model has been replaced.
+            raise FileExistsError(
+                f"{full}/{taken[0]} already exists. Choose another path, or replace all that is in this one with "
+                "write().overwrite().save(path)."
+            )
         _check_that_spark_can_load(engine, path)
         given = {param.name: stage.getOrDefault(param) for param in stage.params if stage.isSet(param)}
         plain = {name: value for name, value in given.items() if value is not None and _is_json(value)}

@@ -94,9 +94,13 @@ class ConnectEngine(Engine):
                 f"{type(data).__name__}. Make one with spark.createDataFrame(rows), and choose its columns with "
                 "feed.dataset(batch_size, columns=...)."
             )
+        if (
+            data.sparkSession.client is not self._session.client
+        ):  # Our jobs are cancelled through the session.
+            raise ValueError(f"{argument} belongs to another session. Give TFCluster.run its `sparkSession`.")
         if not data.columns:
             raise DataError(f"{argument} has no columns.")
-        return FrameSource(data)
+        return FrameSource(self._in_its_known_order(data))
 
     def stream(self, data: object, offsets_folder: str | None) -> Stream:
         raise TypeError(
@@ -107,7 +111,7 @@ class ConnectEngine(Engine):
     def collect_partitions(
         self, frame: DataFrame, function: Callable[[int, Iterable[Row]], Iterable[T]]
     ) -> list[T]:
-        columns, heading = frames.whole_rows(frame)
+        columns, heading = frames.whole_rows(self._in_its_known_order(frame))
         return shipping.collect(columns, functools.partial(_with_rows, function, heading))
 
     def whole_files(self, paths: list[str], total_bytes: int) -> WholeFiles:
@@ -130,6 +134,13 @@ class ConnectEngine(Engine):
             return functions.col(f"`{name.replace('`', '``')}`")
 
         return list(map(column, positions))
+
+    def _in_its_known_order(self, frame: DataFrame) -> DataFrame:
+        """We go by position, and the server looks a view up anew for each query. It may be another by then."""
+        names = frame.columns
+        if len({name.lower() for name in names}) < len(names):
+            return frame.select("*")
+        return frame.select(*self.columns_at(frame, range(len(names))))
 
     def with_columns_as_before(self, frame: DataFrame, before: DataFrame) -> DataFrame:
         """Only their names can be given back."""

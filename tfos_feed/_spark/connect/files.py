@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
+import secrets
 from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any, TypeVar
 from urllib.parse import unquote
@@ -99,6 +100,8 @@ class AgentStorage(Storage):
 class BinaryFiles(WholeFiles):
     def __init__(self, session: SparkSession, paths: list[str]) -> None:
         reader = session.read.format("binaryFile").option("recursiveFileLookup", True)
+        # Spark would give a plan that is like a cached one those rows, whatever the files hold now.
+        reader = reader.option("tfos_feed.load", secrets.token_hex(8))
         self._files = reader.load(list(map(literal, paths))).select("path", "content")
 
     def collect(self, function: Callable[[File], T]) -> list[T]:

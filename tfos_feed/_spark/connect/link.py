@@ -49,7 +49,8 @@ class Link:
         self._managers: list[Manager] = []
         self.agent = self._direct() or cast(Agent, _ThroughSpark(session, self._started.local, key))
         log.debug("The agent is reached %s.", "directly" if self._managers else "through Spark")
-        threading.Thread(target=self._keep_alive, name="tfos_feed link", daemon=True).start()
+        for keep in self._keep_the_agent, self._keep_the_session:
+            threading.Thread(target=keep, name="tfos_feed link", daemon=True).start()
 
     @property
     def problem(self) -> str | None:
@@ -83,8 +84,18 @@ class Link:
                 return self._managers[1].proxy(Agent)
         return None
 
-    def _keep_alive(self) -> None:
+    def _ticks(self) -> Iterator[None]:
         while not (self._problem or self._ended.wait(min(_silence_timeout() / 4, 5))):
+            yield
+
+    def _keep_the_session(self) -> None:
+        """The server ends one that looks idle, as it does in epochs that need no job."""
+        for _ in self._ticks():
+            with contextlib.suppress(Exception):  # The session may be going down.
+                self._session.conf.get("spark.sql.session.timeZone")
+
+    def _keep_the_agent(self) -> None:
+        for _ in self._ticks():
             self._asked_at = time.monotonic()
             try:
                 self.agent.ping(_silence_timeout())

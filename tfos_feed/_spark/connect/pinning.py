@@ -6,6 +6,7 @@ import _thread
 import contextlib
 import copy
 import weakref
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from pyspark import StorageLevel
@@ -20,12 +21,24 @@ def pinned(frame: DataFrame) -> DataFrame:
 
     Unlike `persist`, this is the session's own, and it changes nobody's other queries.
     """
-    kept = frame.localCheckpoint(eager=False, storageLevel=StorageLevel.DISK_ONLY)
+    with _active(frame.sparkSession):
+        kept = frame.localCheckpoint(eager=False, storageLevel=StorageLevel.DISK_ONLY)
     relation: Any = kept._plan
     # pyspark's own `__del__` calls the server in whatever thread drops it, and at times that call never returns.
     relation._spark_session = None
     weakref.finalize(relation, _let_go, frame.sparkSession.client, copy.copy(relation)).atexit = False
     return kept
+
+
+@contextlib.contextmanager
+def _active(session: Any) -> Iterator[None]:
+    """pyspark gives a checkpoint to the thread's active session, whichever has made it."""
+    of_thread = type(session)._active_session
+    before, of_thread.session = getattr(of_thread, "session", None), session
+    try:
+        yield
+    finally:
+        of_thread.session = before
 
 
 def _let_go(client: Any, relation: Any) -> None:

@@ -25,7 +25,7 @@ def has_a_shuffle(plan: str) -> bool:
         node = line.lstrip(" :+-|")
         depth = len(line) - len(node)
         if cache_depth is None or depth <= cache_depth:
-            if node.startswith("Exchange "):
+            if node.startswith(("Exchange ", "TakeOrderedAndProject")):
                 return True
             cache_depth = depth if node.startswith("InMemoryRelation") else None
     return False

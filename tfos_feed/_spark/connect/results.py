@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 Batches = Iterable[pa.RecordBatch]
 
 _COLUMN = "result"
+_ALIKE: dict[type, type] = {int: float, bytearray: bytes}
 _NO_COLUMN = (
     "Over Spark Connect, results become a column, and these have no one type: {}. Give batch_results numbers, "
     "strings, bytes or arrays, or tuples or dicts of those."
@@ -43,23 +44,36 @@ def as_frame(rows: DataFrame, score: Callable[[Batches], Batches]) -> DataFrame:
     return chunks.select("results").mapInArrow(partial(_column, unified), schema)
 
 
-def plain(value: Any) -> Any:
-    """As Spark would see it: a tuple is a struct of `_1`, `_2` and so on, unless its fields have names."""
+def plain(value: Any, kinds: dict[tuple[str, ...], type], place: tuple[str, ...] = ()) -> Any:
+    """As Spark would see it: a tuple is a struct of `_1`, `_2` and so on, unless its fields have names.
+
+    `kinds` gathers the type that each field has had. Arrow would change values to make them alike.
+    """
     if isinstance(value, np.ndarray | np.generic):
-        return value.tolist()
+        # Python has no finer times, and NumPy would give integers.
+        is_too_fine = value.dtype.name in ("datetime64[ns]", "timedelta64[ns]")
+        value = (value.astype(f"{value.dtype.kind}8[us]") if is_too_fine else value).tolist()
     if isinstance(value, tuple):
-        numbered = (f"_{number + 1}" for number in range(len(value)))
+        numbered = [f"_{number + 1}" for number in range(len(value))]
         names = getattr(value, "__fields__", None) or getattr(value, "_fields", numbered)
+        if len(set(names)) < len(names):
+            raise DataError(_NO_COLUMN.format(f"the fields {list(names)} share a name"))
         value = dict(zip(names, value, strict=True))
     if isinstance(value, Mapping):
-        return {str(name): plain(each) for name, each in value.items()}
-    return list(map(plain, value)) if isinstance(value, list) else value
+        return {str(name): plain(each, kinds, (*place, str(name))) for name, each in value.items()}
+    if isinstance(value, list):
+        return [plain(each, kinds, place) for each in value]
+    kind = _ALIKE.get(type(value), type(value))
+    if value is not None and kinds.setdefault(place, kind) is not kind:
+        raise DataError(_NO_COLUMN.format(f"{value!r:.40} is unlike the values before it"))
+    return value
 
 
 def _scored(score: Callable[[Batches], Batches], batches: Batches) -> Iterator[pa.RecordBatch]:
     """A row for each chunk."""
+    kinds: dict[tuple[str, ...], type] = {}
     for scored in score(batches):
-        results = plain(open_results(scored.column(0).to_pylist()))
+        results = plain(open_results(scored.column(0).to_pylist()), kinds)
         try:
             kind = pa.array(results).type
         except (pa.ArrowException, OverflowError) as error:
