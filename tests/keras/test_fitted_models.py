@@ -357,12 +357,13 @@ def test_a_layer_with_a_metric_of_its_own_is_fitted_on_two_workers(spark):
 
             def call(self, x):
                 self.seen.update_state(x)
-                return x
+                return x - self.seen.result() + self.seen.count
 
-        model = keras.Sequential([keras.Input((1,)), Watching(), keras.layers.Dense(1)])
-        model.compile("sgd", "mse")
+        same = keras.layers.Dense(1, kernel_initializer="ones")
+        model = keras.Sequential([keras.Input((1,)), Watching(), same])
+        model.compile(keras.optimizers.SGD(0.0), "mse")
         return model
 
     model = KerasRegressor(build, featuresCol=["id"], labelCol="id", numWorkers=2).fit(spark.range(4))
-    assert model.history["seen"] == [1.5]
-    assert model.transform(spark.range(4)).where("prediction is not null").count() == 4
+    assert model.history["seen"] == [1.5] and model.history["loss"] == [2.5**2]
+    assert [row.prediction for row in model.transform(spark.range(3)).collect()] == [2.5, 3.5, 4.5]

@@ -153,7 +153,7 @@ def replaced(attributes: dict[str, Any], name: str, value: Any) -> Iterator[None
         yield
     finally:
         del attributes[name]
-        attributes.update({name: before} if before else {})
+        attributes.update({} if before is None else {name: before})
 
 
 def _note(name: str, output: TensorNest) -> Note:

@@ -25,6 +25,8 @@ if TYPE_CHECKING:
     from tfos_feed._worker.context import Context
     from tfos_feed._worker.feed import Batches, DataFeed
 
+    Totals = list[tuple[keras.Variable, tf.Tensor]]
+
 
 def fit(job: Training, ctx: Context) -> Fitted | None:
     options, feed, link = job.strategy_options, ctx.get_data_feed(), ctx._link
@@ -39,12 +41,13 @@ def fit(job: Training, ctx: Context) -> Fitted | None:
         labels = None if job.labels is None else rest[0]
         goal = goals.check(job, model, forward, results, labels)
 
-        def write_graph() -> dict[str, bytes]:
-            with link.saving(), _metrics_at_rest(model):
+        def write_graph(totals: Totals) -> dict[str, bytes]:
+            with link.saving(), _metrics_at_rest(model, totals):
                 return _graph_files(job, forward, resources, link.setup.folder)
 
+        totals = _totals(model)
         if ctx.is_chief:
-            write_graph()
+            write_graph(totals)
         training = _dataset(job, feed, goal.label_columns, goal.encode)
         unshuffled = replace(job, feed_options=job.feed_options | {"shuffle": 0, "drop_remainder": False})
         validation = (
@@ -63,11 +66,12 @@ def fit(job: Training, ctx: Context) -> Fitted | None:
                 training, validation_data=validation, epochs=feed.num_epochs, callbacks=callbacks, verbose=0
             )
         finite.check_weights()
+        totals = _totals(model)
         if not ctx.is_chief:
             return None
-        files = write_graph()
+        files = write_graph(totals)
     logs = {name: [_plain(value) for value in values] for name, values in model.history.history.items()}
-    with link.saving(), _metrics_at_rest(model), warnings.catch_warnings():
+    with link.saving(), _metrics_at_rest(model, totals), warnings.catch_warnings():
         warnings.simplefilter("ignore")  # Keras guesses at what its format may lose, and this finds out.
         copy = keras_copy.checked(model, forward, x, link.setup.folder)
     facts = Facts(logs, goal.logits, goal.units, goal.outputs, copy.row_bytes, copy.why_not, copy.probe)
@@ -84,10 +88,17 @@ def _built(job: Training, feed: DataFeed, entropy: int) -> keras.Model:
     return model
 
 
+def _totals(model: keras.Model) -> Totals:
+    """All workers call it, since a metric's variable is a sum over them."""
+    return [(each, tf.constant(each.numpy())) for metric in model.metrics for each in metric.variables]
+
+
 @contextlib.contextmanager
-def _metrics_at_rest(model: keras.Model) -> Iterator[None]:
-    """A layer may update a metric in its `call`. That takes all workers, and the chief is here alone."""
+def _metrics_at_rest(model: keras.Model, totals: Totals) -> Iterator[None]:
+    """A layer may update or read a metric in its `call`. That takes all workers, and the chief is here alone."""
     with contextlib.ExitStack() as stack:
+        for variable, total in totals:
+            stack.enter_context(probe.replaced(vars(variable), "_value", total))
         for metric in model.metrics:
             stack.enter_context(probe.replaced(vars(metric), "update_state", lambda *args, **kwargs: None))
         yield
