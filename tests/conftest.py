@@ -82,7 +82,9 @@ def connect_session(folder, settings):
         if os.environ[programs.CONNECT_URL] == "own":
             os.environ[programs.CONNECT_URL] = connect_server.start(stack, folder, conf=settings)
             os.environ[connect_server.FOLDER] = str(folder)
-        yield stack.enter_context(SparkSession.builder.remote(os.environ[programs.CONNECT_URL]).getOrCreate())
+        session = SparkSession.builder.remote(os.environ[programs.CONNECT_URL]).getOrCreate()
+        stack.callback(session.stop)  # In Spark 4.0 it is no context manager.
+        yield session
 
 
 def classic_session(scratch, settings):

@@ -88,7 +88,8 @@ def test_numpys_times_and_numbers_of_two_kinds_keep_their_values():
 
 
 def test_any_session_can_have_a_cluster_which_takes_no_other_ones_rows(spark):
-    with SparkSession.builder.remote(os.environ[CONNECT_URL]).create() as other:
+    other = SparkSession.builder.remote(os.environ[CONNECT_URL]).create()
+    with contextlib.closing(other.client):
         cluster = TFCluster.run(other, read_ids, {"batch_size": 4}, 1)
         with pytest.raises(ValueError, match="belongs to another session"):
             cluster.train(ids(spark, 9))
