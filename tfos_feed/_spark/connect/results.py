@@ -49,6 +49,9 @@ def plain(value: Any, kinds: dict[tuple[str, ...], type], place: tuple[str, ...]
 
     `kinds` gathers the type that each field has had. Arrow would change values to make them alike.
     """
+    if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
+        plain(value.dtype.type(), kinds, place)  # One number stands for them all.
+        return value.tolist()
     if isinstance(value, np.ndarray | np.generic):
         # Python has no finer times, and NumPy would give integers.
         is_too_fine = value.dtype.name in ("datetime64[ns]", "timedelta64[ns]")
