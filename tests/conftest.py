@@ -32,7 +32,8 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
-    leaks.begin_a_run()
+    if hasattr(config, "workerinput"):
+        leaks.begin_a_run()
     if config.getoption("connect"):
         os.environ[programs.CONNECT_URL] = config.getoption("connect")
 

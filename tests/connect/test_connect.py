@@ -75,7 +75,13 @@ def test_results_of_no_one_type_are_a_data_error(spark):
 
 @pytest.mark.parametrize(
     "results",
-    [[Row("id", "id")(1, 2)], [date(2020, 1, 1), datetime(2020, 1, 1, 5)], [("a",), (b"b",)], [1.5, True]],
+    [
+        [Row("id", "id")(1, 2)],
+        [date(2020, 1, 1), datetime(2020, 1, 1, 5)],
+        [("a",), (b"b",)],
+        [1.5, True],
+        [np.float32([1.5]), np.array([True])],
+    ],
 )
 def test_results_that_a_column_would_change_are_a_data_error(results):
     with pytest.raises(DataError, match="no one type"):

@@ -18,7 +18,7 @@ os.environ.setdefault(DRIVER, str(os.getpid()))  # Spark's Python workers import
 
 
 def begin_a_run():
-    """In a process of pytest's, which may have the marks of the one that started it."""
+    """In a worker of pytest-xdist, so that it takes nothing of another one's for a leak."""
     os.environ.update({MARK: secrets.token_hex(8), DRIVER: str(os.getpid())})
 
 
