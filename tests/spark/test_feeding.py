@@ -8,6 +8,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import leaks
 import numpy as np
 import psutil
 import pytest
@@ -64,21 +65,27 @@ def test_equal_steps_by_spreading_padding_or_dropping(sc):
     assert "57 dropped" in str(report) and "<table>" in report._repr_html_()
 
 
-def dies_once(file, after, then=None):
+def train_while_a_task_dies(sc, data, folder, batch_size, after, then=None):
+    """It dies after so many rows, of which the workers have had some. `then` changes the rows of its retry."""
+
     def feed(rows):
-        dying = first_time(file)
+        dying = first_time(folder / "died")
         for number, row in enumerate(rows if dying or not then else then(list(rows))):
             if dying and number == after:
+                leaks.wait_until((folder / "fed").exists, 20, "a worker's first batch")
                 os._exit(1)
             yield row
 
-    return feed
+    def main(args, ctx):
+        batches = ctx.get_data_feed().batches(batch_size)
+        return [[(folder / "fed").touch() or lockstep(ctx) or ids_in(batch).tolist() for batch in batches]]
+
+    return TFCluster.run(sc, main, None, 2, queue_bytes=4096).train(through(data, feed), 1)
 
 
 @pytest.mark.connect
 def test_every_row_once_when_a_feed_task_dies_and_is_retried(sc, tmp_path):
-    rdd = through(ids(sc, 150_000, 3), dies_once(str(tmp_path / "died"), 40_000))
-    report = TFCluster.run(sc, read_ids, {"batch_size": 500}, 2, queue_bytes=4096).train(rdd, 1)
+    report = train_while_a_task_dies(sc, ids(sc, 150_000, 3), tmp_path, 500, 40_000)
     assert_exact(report, 150_000, 500, 1)
     assert (tmp_path / "died").exists()
 
@@ -104,17 +111,15 @@ def test_every_row_once_through_shared_memory_when_a_feeder_dies(sc, tmp_path):
 
 @pytest.mark.connect
 def test_a_retry_with_other_content_keeps_steps_equal_and_says_so(sc, tmp_path, caplog):
-    rdd = through(ids(sc, 100_000, 1), dies_once(str(tmp_path / "died"), 70_000, reversed))
-    report = TFCluster.run(sc, read_ids, {"batch_size": 1000}, 2, queue_bytes=4096).train(rdd, 1)
+    report = train_while_a_task_dies(sc, ids(sc, 100_000, 1), tmp_path, 1000, 70_000, reversed)
     assert [len(worker[0]) for worker in report.results] == [50, 50]
     assert not report.epochs[0].exact and "not exact" in caplog.text
 
 
 @pytest.mark.connect
 def test_a_retry_that_is_shorter_than_what_was_dealt_is_a_data_error(sc, tmp_path):
-    rdd = through(ids(sc, 100_000, 1), dies_once(str(tmp_path / "died"), 70_000, lambda r: r[:10]))
     with pytest.raises(DataError, match="another length"):
-        TFCluster.run(sc, read_ids, {"batch_size": 1000}, 2, queue_bytes=4096).train(rdd, 1)
+        train_while_a_task_dies(sc, ids(sc, 100_000, 1), tmp_path, 1000, 70_000, lambda rows: rows[:10])
 
 
 @pytest.fixture
