@@ -213,7 +213,8 @@ def test_tensorboard_answers_and_has_the_feeds_scalars(sc, tmp_path):
         with pytest.raises(urllib.error.HTTPError, match="404"):
             opener.open(f"http://127.0.0.1:{port}/{path}")
     assert not [command for *_, command in leaks.marked() if secret[1] in command]
-    assert "The bottleneck was Spark" in str(cluster.train(sc.parallelize(range(10))))
+    slow = sc.parallelize(range(10)).map(lambda number: time.sleep(0.2) or number)
+    assert "The bottleneck was Spark" in str(cluster.train(slow))
     scalars = accumulator.EventAccumulator(str(tmp_path / "tfos_feed")).Reload()
     assert set(scalars.Tags()["scalars"]) == {
         "feed/rows_per_second",
